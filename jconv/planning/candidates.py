@@ -42,8 +42,8 @@ class Request:
         half_sums = spec.compute_dtype.itemsize == 2 and options.accumulate == spec.compute_dtype.name
         if pass_name == "filter_grad" and placement.batch_axes:  # The shards' sums are rounded once they are added up.
             out_dtype = jnp.promote_types(out_dtype, spec.sum_dtype)
-        feeds_norm = options.feeds_norm and not placement.obstacle  # XLA cannot split a flattened image's rows.
-        settings = (half_sums, options.deterministic, options.interpret, feeds_norm)
+        avoids_cudnn = options.avoids_cudnn and not placement.obstacle  # XLA cannot split a flattened image's rows.
+        settings = (half_sums, options.deterministic, options.interpret, avoids_cudnn)
         return cls(Problem(pass_name, placement.shard(spec), out_dtype, device, *settings), options, placement)
 
     @property

@@ -32,7 +32,7 @@ class Options:
     accumulate: str = "float32"
     cache_dir: str | None = None
     interpret: bool = False
-    feeds_norm: bool = False  # Not a user's setting: the fusion pass saw a batch norm read this layer's output.
+    avoids_cudnn: bool = False  # Not a user's setting: a rewrite saw that a call to cuDNN would not pay here.
 
     def algorithm_for(self, pass_name: Pass) -> str | None:
         return self.algorithm[PASSES.index(pass_name)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -15,16 +16,19 @@ from jconv.algorithms import Device
 from jconv.errors import UnsupportedError
 from jconv.planning import planner, tuner
 from jconv.primitives.requests import requests
-from jconv.rewrite import calls, tracing
+from jconv.rewrite import calls, fusion_moments, tracing
 from jconv.rewrite.accelerate import Accelerator, Router
 from jconv.rewrite.freeze_constants import ConstantReader, Constants, Precomputer, spreads
 from jconv.rewrite.freeze_scales import ScaleFolder
 from jconv.rewrite.interpreter import Interpreter, Rule
 from jconv.rewrite.program import Op, Program, Value
+from jconv.spec import ConvSpec
 
 # These turn a filter into something else, a spectrum or band matrices, before they read the input.
 _PREPARING = ("fft", "pallas_banded")
 _KINDS_KEPT = 32  # Each kind of arguments has its own copy of the weights.
+# A pass over an output up to this size, which is the most that cuDNN's fusion could save, costs less than its launch.
+_SHORT_LAYER_BYTES = 2**22
 
 
 def freeze(f: tracing.F, *args: Any) -> tracing.F:
@@ -53,7 +57,7 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
         del mesh  # It only keys the cache.
         with primitives.composed(True):
             jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*avals)
-        for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), Accelerator(), Precomputer():
+        for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), _LaunchSaver(), Precomputer():
             jaxpr = jax.make_jaxpr(functools.partial(stage.run, Program.from_jaxpr(jaxpr)))(avals)
         return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), result.skeleton))
 
@@ -178,3 +182,16 @@ def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, x: jax.Ar
 @_with_derivative_of.defjvp
 def _layer_jvp(layer: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return _with_derivative_of(layer, *primals), layer(tangents[1], primals[2])
+
+
+class _LaunchSaver(Accelerator):
+    """Fuses, and keeps short 1x1 layers from cuDNN. At a small batch the host's launches set the pace, not the card."""
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name == primitives.forward_p.name and _is_short_product(op.params["spec"]):
+            return op.bind(args, options=dataclasses.replace(op.params["options"], avoids_cudnn=True))
+        return super().apply(op, args)
+
+
+def _is_short_product(spec: ConvSpec) -> bool:
+    return fusion_moments.is_half_product(spec) and 2 * math.prod(spec.y_shape) <= _SHORT_LAYER_BYTES

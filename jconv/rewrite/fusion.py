@@ -212,8 +212,8 @@ def _is_product_before_norm(graph: Graph, layer: Layer) -> bool:
 
 
 def _feeding_a_norm(layer: Layer) -> Op:
-    """The same convolution, with word to the heuristic of what follows it."""
-    op, told = layer.op, dataclasses.replace(layer.options, feeds_norm=True)
+    """The same convolution, with word to the heuristic: cuDNN can fuse nothing of a batch norm."""
+    op, told = layer.op, dataclasses.replace(layer.options, avoids_cudnn=True)
     params = {"spec": layer.spec, "out_dtype": op.outputs[0].aval.dtype, "options": told}
     return dataclasses.replace(op, eqn=op.eqn.replace(primitive=primitives.forward_p, params=params))
 

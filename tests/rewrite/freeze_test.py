@@ -187,6 +187,18 @@ class PreparationTest(Case):
         assert_close(frozen(x), jconv.testing.conv(x, w, groups=8, padding=6), 1e-3)
         self.assertNotIn("gather", names(frozen, x))
 
+    @parameterized.parameters(
+        (1, 1, jnp.float16, "cuda", "matmul"),
+        (128, 1, jnp.float16, "cuda", "xla"),
+        (1, 3, jnp.float16, "cuda", "xla"),
+        (1, 1, jnp.float32, "cuda", "xla"),
+        (1, 1, jnp.float16, "cpu", "xla"),
+    )
+    def test_a_short_1x1_layer_is_a_matrix_product_on_a_gpu(self, batch, taps, dtype, platform, algorithm):
+        w, x = normal(1, taps, taps, 8, 32).astype(dtype), jax.ShapeDtypeStruct((batch, 56, 56, 8), dtype)
+        frozen = jconv.freeze(lambda x: jconv.conv(x, w, w[0, 0, 0]), x)
+        self.assertEqual([row.algorithm for row in jconv.explain(frozen, x, platform=platform)], [algorithm])
+
     def test_weights_inside_control_flow(self):
         stack, w, x = normal(1, 3, 4, 4), normal(2, 4, 4), normal(0, 2, 4)
 
