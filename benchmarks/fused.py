@@ -39,16 +39,19 @@ def _unfused(
     x: jax.Array,
     w: jax.Array,
     *,
-    input_scale: Any = 1,
-    input_bias: Any = 0,
+    input_scale: Any = None,
+    input_bias: Any = None,
     input_activation: str | None = None,
-    bias: Any = 0,
-    residual: Any = 0,
+    bias: Any = None,
+    residual: Any = None,
     activation: str | None = None,
     **keywords: Any,
 ) -> jax.Array:
-    x = activations.resolve("input_activation", input_activation)(x * input_scale + input_bias).astype(x.dtype)
-    return activations.resolve("activation", activation)(jconv.conv(x, w, **keywords) + bias + residual).astype(x.dtype)
+    """A step that is absent is skipped: even adding zero would cost the backward pass a copy of `x`."""
+    if input_scale is not None:
+        x = activations.resolve("input_activation", input_activation)(x * input_scale + input_bias).astype(x.dtype)
+    y = sum((term for term in (bias, residual) if term is not None), jconv.conv(x, w, **keywords))
+    return activations.resolve("activation", activation)(y).astype(x.dtype)
 
 
 def _compile(layer: Layer, steps: tuple[str, ...], conv: Callable[..., jax.Array]) -> Callable[..., Any]:
