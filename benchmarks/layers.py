@@ -120,6 +120,8 @@ def _prepare(job: tuple[str, Layer, bool]) -> Callable[[], dict[str, Any]]:
 
 
 def main(argv: list[str]) -> int:
+    if _DOCS.value and _GROUPS.value:
+        raise app.UsageError("--docs needs every group; give these to --out, and merge them with benchmarks.report")
     jobs = [
         (suite, layer, suite in _PEERS.value)
         for suite in _SUITES.value

@@ -1,6 +1,8 @@
 """Turns the measurements of `benchmarks.layers` into the tables and the plot of `docs/performance.md`.
 
-python -m benchmarks.report layers.json
+    python -m benchmarks.report layers.json [later.json ...]
+
+A layer that several files hold is taken from the last.
 """
 
 import json
@@ -10,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from absl import app
+
+from benchmarks import catalog
 
 Row = dict[str, Any]
 
@@ -117,7 +121,20 @@ def with_section(page: str, suite: str, section: str) -> str:
     return before + start + section + end + after
 
 
+def merged(runs: Sequence[Row]) -> Row:
+    """The first run, with the layers that later ones measured again or added."""
+    if len(setups := {(run["card"], run["jax"]) for run in runs}) > 1:
+        raise ValueError(f"the runs must be of one card and one JAX, not {sorted(setups)}")
+    rows = {(row["suite"], row["group"], row["layer"]): row for run in runs for row in run["rows"]}
+    return {**runs[0], "rows": list(rows.values())}
+
+
 def write_docs(run: Row) -> None:
+    """Replaces the table of each suite in `run`, which must hold all of that suite's layers."""
+    for suite in dict.fromkeys(row["suite"] for row in run["rows"]):
+        timed = {row["layer"] for row in run["rows"] if row["suite"] == suite}
+        if missing := [str(layer) for layer in catalog.SUITES[suite] if str(layer) not in timed]:
+            raise ValueError(f"the table of {suite!r} would lose {missing}; merge in a run that has them")
     path = DOCS / "performance.md"
     page = path.read_text(encoding="utf-8")
     for suite, section in sections(run).items():
@@ -128,8 +145,9 @@ def write_docs(run: Row) -> None:
 
 
 def main(argv: list[str]) -> None:
-    for path in argv[1:]:
-        write_docs(json.loads(pathlib.Path(path).read_text()))
+    if len(argv) < 2:
+        raise app.UsageError("name at least one file from `benchmarks.layers --out`")
+    write_docs(merged([json.loads(pathlib.Path(path).read_text()) for path in argv[1:]]))
 
 
 if __name__ == "__main__":
