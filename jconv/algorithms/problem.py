@@ -50,7 +50,7 @@ class Problem:
     half_sums: bool = False  # The user allows sums in the operands' half precision.
     deterministic: bool = False
     interpret: bool = False
-    avoids_cudnn: bool = False  # Only the heuristic reads it.
+    avoids_cudnn: bool = False  # A matrix product whose launch counts too. Only the planner reads it.
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)

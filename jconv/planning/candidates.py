@@ -42,7 +42,8 @@ class Request:
         half_sums = spec.compute_dtype.itemsize == 2 and options.accumulate == spec.compute_dtype.name
         if pass_name == "filter_grad" and placement.batch_axes:  # The shards' sums are rounded once they are added up.
             out_dtype = jnp.promote_types(out_dtype, spec.sum_dtype)
-        avoids_cudnn = options.avoids_cudnn and not placement.obstacle  # XLA cannot split a flattened image's rows.
+        is_product = spec.is_plain_product and not placement.obstacle  # XLA cannot split a flattened image's rows.
+        avoids_cudnn = options.avoids_cudnn and is_product and device.platform == "cuda"
         settings = (half_sums, options.deterministic, options.interpret, avoids_cudnn)
         return cls(Problem(pass_name, placement.shard(spec), out_dtype, device, *settings), options, placement)
 

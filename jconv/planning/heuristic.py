@@ -20,8 +20,7 @@ def ranking(problem: Problem) -> list[str]:
     """Every algorithm, the expected fastest first. The planner takes the first that accepts the problem."""
     if problem.spec.replace(batch=1).is_symbolic:
         preferred = []
-    elif problem.avoids_cudnn and problem.spec.is_plain_product and problem.device.platform == "cuda":
-        # Each call to cuDNN cuts XLA's CUDA graph in two, at the host's cost.
+    elif problem.avoids_cudnn:  # Each call to it cuts XLA's CUDA graph in two, at the host's cost.
         preferred = ["matmul"]
     elif problem.interpret or problem.device.compute_capability:  # A card that is absent may not run kernels.
         preferred = [*_kernels(problem), *_on_gpu(problem)]

@@ -15,6 +15,8 @@ from jconv.planning.candidates import Candidate, Request
 # To displace the heuristic's choice a candidate must take less than this share of its time. Any closer is noise.
 _GPU_MARGIN = 0.97
 _CPU_MARGIN = 0.9
+# The host's time for a call to cuDNN that cuts a CUDA graph in two. Measurements are the card's, and leave it out.
+_CUDNN_LAUNCH_US = 15.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +81,12 @@ def _fastest(
     if guess is not None and guess.label not in timings:
         return guess, None
     times = {c: time for c in itertools.chain(*groups) if isinstance(time := timings.get(c.label), float)}
-    winner = min(times, key=lambda c: times[c] * (_margin(c) if c == guess else 1), default=None)
+    winner = min(times, key=lambda c: (times[c] + _launch_us(c)) * (_margin(c) if c == guess else 1), default=None)
     return winner, None if winner is None else times[winner]
+
+
+def _launch_us(candidate: Candidate) -> float:
+    return _CUDNN_LAUNCH_US if candidate.algorithm == "xla" and candidate.problems[0].avoids_cudnn else 0.0
 
 
 def _margin(candidate: Candidate) -> float:
@@ -135,5 +141,10 @@ def _rejection(name: str, choice: Choice) -> str:
         return str(results[0])
     if times and choice.time_us is not None:
         both = " for both gradients" if choice.candidate.is_joint else ""
-        return f"it took {min(times):.1f} µs, and {winner} {choice.time_us:.1f} µs{both}"
+        return f"it took {_cost(found[0], min(times))}, and {winner} {_cost(choice.candidate, choice.time_us)}{both}"
     return f"the heuristic expects {winner} to be faster"
+
+
+def _cost(candidate: Candidate, time_us: float) -> str:
+    launch_us = _launch_us(candidate)
+    return f"{time_us:.1f} µs" + (f" plus about {launch_us:.0f} to launch" if launch_us else "")

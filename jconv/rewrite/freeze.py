@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -22,7 +21,6 @@ from jconv.rewrite.freeze_constants import ConstantReader, Constants, Precompute
 from jconv.rewrite.freeze_scales import ScaleFolder
 from jconv.rewrite.interpreter import Interpreter, Rule
 from jconv.rewrite.program import Op, Program, Value
-from jconv.spec import ConvSpec
 
 # These turn a filter into something else, a spectrum or band matrices, before they read the input.
 _PREPARING = ("fft", "pallas_banded")
@@ -188,10 +186,11 @@ class _LaunchSaver(Accelerator):
     """Fuses, and keeps short 1x1 layers from cuDNN. At a small batch the host's launches set the pace, not the card."""
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        if op.name == primitives.forward_p.name and _is_short_product(op.params["spec"]):
+        if op.name == primitives.forward_p.name and _is_short_product(op):
             return op.bind(args, options=dataclasses.replace(op.params["options"], avoids_cudnn=True))
         return super().apply(op, args)
 
 
-def _is_short_product(spec: ConvSpec) -> bool:
-    return fusion_moments.is_half_product(spec) and 2 * math.prod(spec.y_shape) <= _SHORT_LAYER_BYTES
+def _is_short_product(op: Op) -> bool:
+    y = op.outputs[0].aval
+    return fusion_moments.is_half_product(op.params["spec"]) and y.size * y.dtype.itemsize <= _SHORT_LAYER_BYTES

@@ -1,5 +1,7 @@
 """`freeze`, against the same functions as they were written."""
 
+from unittest import mock
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -13,6 +15,9 @@ from jax.sharding import PartitionSpec as P
 import jconv
 import precision
 from benchmarks import models
+from jconv.algorithms import matmul
+from jconv.planning import cache
+from jconv.planning.candidates import Candidate
 from jconv.rewrite.program import Program
 from jconv.testing import assert_close
 from tests.cases import ON_GPU
@@ -198,6 +203,20 @@ class PreparationTest(Case):
         w, x = normal(1, taps, taps, 8, 32).astype(dtype), jax.ShapeDtypeStruct((batch, 56, 56, 8), dtype)
         frozen = jconv.freeze(lambda x: jconv.conv(x, w, w[0, 0, 0]), x)
         self.assertEqual([row.algorithm for row in jconv.explain(frozen, x, platform=platform)], [algorithm])
+
+    @parameterized.parameters(
+        (1, 10.0, "matmul", {"xla": "it took 3.0 µs plus about 15 to launch, and matmul 10.0 µs"}),
+        (1, 30.0, "xla", {"matmul": "it took 30.0 µs, and xla 3.0 µs plus about 15 to launch"}),
+        (128, 2.0, "matmul", {"xla": "it took 3.0 µs, and matmul 2.0 µs"}),
+        (128, 10.0, "xla", {"matmul": "it took 10.0 µs, and xla 3.0 µs"}),
+    )
+    def test_measurements_of_a_short_1x1_layer_count_the_launch(self, batch, matmul_us, algorithm, rejected):
+        w, x = normal(1, 1, 1, 8, 32).astype(jnp.float16), jax.ShapeDtypeStruct((batch, 56, 56, 8), jnp.float16)
+        timings = {("xla", "null"): 3.0, Candidate((), "matmul", matmul.Config()).label: matmul_us}
+        with mock.patch.object(cache, "lookup", return_value=timings):
+            (row,) = jconv.explain(jconv.freeze(lambda x: jconv.conv(x, w), x), x, platform="cuda")
+        self.assertEqual(row.algorithm, algorithm)
+        self.assertDictContainsSubset(rejected, row.rejected)
 
     def test_weights_inside_control_flow(self):
         stack, w, x = normal(1, 3, 4, 4), normal(2, 4, 4), normal(0, 2, 4)
