@@ -24,7 +24,7 @@ import jconv
 from benchmarks import catalog, report, timing
 from benchmarks.catalog import Layer
 from benchmarks.operands import random_inputs, structs, worst_error
-from jconv.algorithms import mosaic
+from jconv.algorithms.mosaic import launch
 
 _SUITES = flags.DEFINE_list("suites", list(catalog.SUITES), "Which lists of layers to time.")
 _GROUPS = flags.DEFINE_list("groups", [], "Only these groups, such as 7x7.")
@@ -87,7 +87,7 @@ def _prepare(job: tuple[str, Layer, bool]) -> Callable[[], dict[str, Any]]:
     compile_s = time.perf_counter() - start
     programs["xla"] = _compile(layer, xla)
     algorithms = {"jconv": _algorithms(layer)}
-    with mock.patch.object(mosaic, "why_no_kernels", return_value="switched off, as on an older card"):
+    with mock.patch.object(launch, "why_no_kernels", return_value="switched off, as on an older card"):
         programs["portable"], algorithms["portable"] = _compile(layer, ours), _algorithms(layer)
     arrays = draw(1)[0]
     results = {name: [f(*arrays) for f in passes] for name, passes in programs.items()}

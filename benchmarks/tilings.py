@@ -18,9 +18,9 @@ from absl import app, flags
 from benchmarks import catalog, operands, timing
 from benchmarks.catalog import Layer
 from jconv.algorithms import Device
-from jconv.algorithms.pallas_rows import cost, launcher, search
-from jconv.algorithms.pallas_rows.task import Task
-from jconv.algorithms.pallas_rows.tiling import Config, Tiling
+from jconv.algorithms.mosaic.rows import cost, launcher, search
+from jconv.algorithms.mosaic.rows.task import Task
+from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
 from jconv.spec import ConvSpec
 
@@ -67,7 +67,7 @@ def candidates(task: Task, count: int, seed: int) -> list[Config]:
 
 
 def _compile(layer: Layer, tiling: Tiling) -> Any:
-    launch = lambda x, w, dy: launcher.launch({"x": x, "w": w, "dy": dy}, tiling=tiling, interpret=False)
+    launch = lambda x, w, dy: launcher.run({"x": x, "w": w, "dy": dy}, tiling=tiling, interpret=False)
     return jax.jit(launch).lower(*operands.structs(layer)).compile()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jconv.planning import stopwatch
+from jconv.planning.tuning import stopwatch
 
 T = TypeVar("T")
 

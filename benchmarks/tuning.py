@@ -23,11 +23,11 @@ import jconv
 import precision
 from benchmarks import models, timing
 from jconv import compat
+from jconv.ir.program import Program
 from jconv.planning import planner
 from jconv.primitives.requests import all_requests
-from jconv.rewrite import survey
-from jconv.rewrite.explain import describe
-from jconv.rewrite.program import Program
+from jconv.reports import sites
+from jconv.reports.explain import describe
 
 MODEL = flags.DEFINE_enum("model", "convnext_t", list(models.MODELS), "The network to tune.")
 TUNING = flags.DEFINE_enum("tuning", "profile", ["profile", "exhaustive"], "How many candidates to measure.")
@@ -40,7 +40,7 @@ NOISE = 0.03  # One program, timed twice, differs by up to this share.
 
 def changed_convolutions(f: Callable[..., Any], args: Sequence[Any]) -> list[JaxprEqn]:
     """Those that tuning has changed, as they are compiled: fused, and without their unused gradients."""
-    closed, device, count = survey.trace(f, args)
+    closed, device, count = sites.trace(f, args)
     chosen = lambda choices: [choice.candidate for choice in choices]
     changed = {}
     for op in Program.from_jaxpr(compat.without_dead_code(closed)).walk():

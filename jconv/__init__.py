@@ -7,19 +7,19 @@ from jconv.ops.causal import causal_conv1d
 from jconv.ops.conv import conv, conv_filter_grad, conv_input_grad, depthwise_conv, fused_conv
 from jconv.ops.convert import convert_filter, from_blocked, to_blocked
 from jconv.ops.deform import deform_conv
-from jconv.ops.general import conv_general_dilated
+from jconv.ops.lax_conv import conv_general_dilated
 from jconv.ops.masked import masked_conv, propagate_mask
 from jconv.ops.quantize import Quantized, quantize
 from jconv.ops.quantized import quantized_conv
 from jconv.ops.transposed import conv_transpose
 from jconv.ops.unshared import local_share_conv, per_sample_conv
-from jconv.planning.build_info import build_info
 from jconv.planning.options import options
-from jconv.rewrite.accelerate import accelerate
-from jconv.rewrite.explain import explain
-from jconv.rewrite.freeze import freeze
-from jconv.rewrite.plan import plan
-from jconv.rewrite.tune import tune
+from jconv.reports.build_info import build_info
+from jconv.reports.explain import explain
+from jconv.reports.plan import plan
+from jconv.reports.tune import tune
+from jconv.transforms.accelerate import accelerate
+from jconv.transforms.freeze.pipeline import freeze
 
 __all__ = [
     "Quantized",

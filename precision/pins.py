@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from jconv import errors
-from jconv.rewrite import source
-from jconv.rewrite.program import Op, Program, Value
+from jconv.ir import source
+from jconv.ir.program import Op, Program, Value
 from precision.policy import PRODUCTS, Policy
 
 _LINE = re.compile(r"(?P<file>.+):(?P<line>\d+)")

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jconv.rewrite import calls
+from jconv.ir import calls
 from precision.loss_scale import LossScale, all_finite, is_float_array, select_tree
 
 

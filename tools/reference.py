@@ -22,13 +22,13 @@ PACKAGES = ("jconv", "precision", "jconv.testing")
 
 # Users read these types' attributes but never name the types, so they are not exported.
 RESULTS = {
-    "jconv.plan(...)": "jconv.rewrite.plan:Plan",
-    "jconv.plan(...).forward": "jconv.rewrite.plan:PassPlan",
-    "jconv.explain(...)[i]": "jconv.rewrite.explain:Convolution",
-    "jconv.tune(...)[i]": "jconv.rewrite.tune:Tuned",
-    "jconv.tune(...)[i].trials[j]": "jconv.rewrite.tune:Trial",
-    "precision.explain(...)[i]": "precision.explaining:Row",
-    "precision.verify(...).leaves[i]": "precision.comparing:Leaf",
+    "jconv.plan(...)": "jconv.reports.plan:Plan",
+    "jconv.plan(...).forward": "jconv.reports.plan:PassPlan",
+    "jconv.explain(...)[i]": "jconv.reports.explain:Convolution",
+    "jconv.tune(...)[i]": "jconv.reports.tune:Tuned",
+    "jconv.tune(...)[i].trials[j]": "jconv.reports.tune:Trial",
+    "precision.explain(...)[i]": "precision.cast.explain:Row",
+    "precision.verify(...).leaves[i]": "precision.check.comparing:Leaf",
 }
 # These are exported for annotations and isinstance. Only `verify` builds them, so their constructors may change.
 _NEVER_BUILT = ("precision.Fault", "precision.Report")

@@ -3,20 +3,21 @@
 import importlib
 from typing import cast
 
-from jconv.algorithms.problem import Algorithm, Device, Problem
+from jconv.algorithms.protocol import Algorithm, Device, Problem
 
 __all__ = ["NAMES", "Algorithm", "Device", "Problem", "load"]
 
-NAMES = (
-    "xla",
-    "shifts",
-    "matmul",
-    "fft",
-    "pallas_rows",
-    "pallas_banded",
-)
+_MODULES = {
+    "xla": "portable.xla",
+    "shifts": "portable.shifts",
+    "matmul": "portable.matmul",
+    "fft": "portable.fft",
+    "pallas_rows": "mosaic.rows",
+    "pallas_banded": "mosaic.banded",
+}
+NAMES = tuple(_MODULES)
 
 
 def load(name: str) -> Algorithm:
     """Imports an algorithm on first use, so that `import jconv` stays light."""
-    return cast(Algorithm, importlib.import_module(f"{__name__}.{name}"))
+    return cast(Algorithm, importlib.import_module(f"{__name__}.{_MODULES[name]}"))

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jconv.activations import ActivationLike
 from jconv.layout import Layout
-from jconv.ops import arguments, fusing
-from jconv.ops.arguments import ArithmeticKeywords, IntsLike
-from jconv.ops.call import Call, repeat_edges
-from jconv.ops.describe import describe
-from jconv.ops.form import Form
-from jconv.ops.fusing import Epilogue, Prologue
+from jconv.ops.shared import arguments, steps
+from jconv.ops.shared.arguments import ArithmeticKeywords, IntsLike
+from jconv.ops.shared.call import ConvCall, repeat_edges
+from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.packing import Packing
+from jconv.ops.shared.steps import Epilogue, Prologue
 from jconv.primitives import sharding
 from jconv.rounding import FULL_PRECISION_SCOPE, round_operand
 
@@ -60,34 +60,34 @@ def causal_conv1d(
     x, w = arguments.array("x", x), arguments.array("w", w)
     if x.ndim not in (2, 3):
         raise ValueError(f"x must be (batch, time, channels), but has shape {x.shape}; vmap over any other axes")
-    form = Form(arguments.layout(keywords.get("layout"), 1), x.ndim == 3, None)
-    layout, time_axis = form.layout, form.layout.x[2]
-    inner = form.inner("x", x)
+    packing = Packing(arguments.layout(keywords.get("layout"), 1), x.ndim == 3, None)
+    layout, time_axis = packing.layout, packing.layout.x[2]
+    inner = packing.inner("x", x)
     batch, channels, time = layout.pick("x", inner.shape)
     w = _checked_filter(w, channels, layout)
     # An empty chunk is allowed, though conv would refuse it.
-    longer = form.outer_shape("x", layout.place("x", (batch, channels, time + 1)))
-    call = describe(
+    longer = packing.outer_shape("x", layout.place("x", (batch, channels, time + 1)))
+    call = check_call(
         longer, w.shape, (x.dtype, w.dtype), groups=max(channels, 1), padding="CAUSAL", dilation=dilation, **keywords
     )
     call = dataclasses.replace(call, spec=call.spec.replace(size=(time,)))
     halo = call.spec.reach[0] - 1
 
-    state_shape = form.outer_shape("x", layout.place("x", (batch, channels, halo)))
+    state_shape = packing.outer_shape("x", layout.place("x", (batch, channels, halo)))
     past = jnp.zeros(state_shape, x.dtype) if state is None else state
     past = arguments.shaped("state", past, state_shape, f"like x, with the last (taps - 1) * dilation = {halo} inputs")
     if arguments.is_integer(x.dtype) and not np.can_cast(past.dtype, x.dtype):
         raise TypeError(f"state has dtype {past.dtype}, which x's {x.dtype} cannot hold; cast one of them")
-    past = form.inner("x", past).astype(x.dtype)
+    past = packing.inner("x", past).astype(x.dtype)
     history = jnp.concatenate([sharding.sharded_like(past, jax.typeof(inner)), inner], time_axis)
     new_state = lax.slice_in_dim(history, time, None, axis=time_axis)
-    history = form.outer("x", history)
+    history = packing.outer("x", history)
     if segment_ids is None:
         if state is not None:  # Without one, padding saves the copy that joins x to it.
             x, call = history, dataclasses.replace(call, spec=call.spec.replace(size=(halo + time,), padding=((0, 0),)))
-        return fusing.forward(call, x, w, Prologue(), Epilogue(bias, None, activation)), form.outer("x", new_state)
+        return steps.forward(call, x, w, Prologue(), Epilogue(bias, None, activation)), packing.outer("x", new_state)
 
-    ids = _checked_ids(segment_ids, (batch, time) if form.batched else (time,)).reshape(batch, 1, time)
+    ids = _checked_ids(segment_ids, (batch, time) if packing.batched else (time,)).reshape(batch, 1, time)
     widths = (0, 0), (0, 0), (halo, 0)
     ids = jnp.pad(ids, widths) if time == 0 else repeat_edges(ids, widths)
     ids = ids.transpose(layout.place("x", range(3)))
@@ -95,7 +95,7 @@ def causal_conv1d(
     if halo:
         kept, last = (lax.slice_in_dim(ids, -n, None, axis=time_axis) for n in (halo, 1))
         new_state = jnp.where(kept == last, new_state, 0)
-    return call.epilogue("y", call.leave("y", y), bias, activation=activation), form.outer("x", new_state)
+    return call.epilogue("y", call.leave("y", y), bias, activation=activation), packing.outer("x", new_state)
 
 
 def _checked_filter(w: jax.Array, channels: int, layout: Layout) -> jax.Array:
@@ -118,7 +118,7 @@ def _checked_ids(segment_ids: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return ids
 
 
-def _within_segments(call: Call, history: jax.Array, ids: jax.Array, w: jax.Array) -> jax.Array:
+def _within_segments(call: ConvCall, history: jax.Array, ids: jax.Array, w: jax.Array) -> jax.Array:
     """The sums, where each tap selects the inputs of its output's segment: a product would let a NaN cross over."""
     spec, axis = call.spec, call.spec.layout.x[2]
     (taps,), (dilation,), (time,) = spec.taps, spec.dilation, spec.size

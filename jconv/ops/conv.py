@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jconv.activations import ActivationLike
-from jconv.ops import arguments, fusing
-from jconv.ops.arguments import IntsLike, Keywords, LayoutLike, PaddingLike, PrecisionLike
-from jconv.ops.call import Call
-from jconv.ops.describe import describe
-from jconv.ops.form import Form
-from jconv.ops.fusing import Epilogue, Prologue
-from jconv.ops.hints import triple
+from jconv.ops.shared import arguments, steps
+from jconv.ops.shared.arguments import IntsLike, Keywords, LayoutLike, PaddingLike, PrecisionLike
+from jconv.ops.shared.call import ConvCall
+from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.hints import triple
+from jconv.ops.shared.packing import Packing
+from jconv.ops.shared.steps import Epilogue, Prologue
 from jconv.planning.options import AlgorithmLike
 
 
@@ -70,7 +70,7 @@ def conv(
     [21.0, 32.0, 43.0, 54.0, 5.0]
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
-    call = describe(
+    call = check_call(
         x.shape,
         w.shape,
         (x.dtype, w.dtype),
@@ -86,7 +86,7 @@ def conv(
         precision=precision,
         algorithm=algorithm,
     )
-    return fusing.forward(call, x, w, Prologue(), Epilogue(bias))
+    return steps.forward(call, x, w, Prologue(), Epilogue(bias))
 
 
 @arguments.checks_keywords
@@ -113,9 +113,9 @@ def depthwise_conv(
         raise ValueError(
             f"x has shape {x.shape}, so w must be (*taps, channels, multiplier), but is {w.shape}; pass w[..., None]"
         )
-    form = Form.of(x.shape, w.shape, keywords.get("layout"))
-    layout = form.layout
-    channels = form.inner_shape("x", x.shape)[layout.x[1]]
+    packing = Packing.of(x.shape, w.shape, keywords.get("layout"))
+    layout = packing.layout
+    channels = packing.inner_shape("x", x.shape)[layout.x[1]]
     out, held = layout.pick("w", w.shape)[:2]
     if layout.w[0] < layout.w[1]:
         if held != 1 or out % max(channels, 1):
@@ -169,9 +169,9 @@ def fused_conv(
     [1.0, 1.0, 6.0]
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
-    call = describe(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
+    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
     before = Prologue(input_scale, input_bias, input_activation)
-    return fusing.forward(call, x, w, before, Epilogue(bias, residual, activation))
+    return steps.forward(call, x, w, before, Epilogue(bias, residual, activation))
 
 
 @arguments.checks_keywords
@@ -186,7 +186,7 @@ def conv_input_grad(
     [1.0, 2.0, 2.0, 1.0]
     """
     dy, w = arguments.array("dy", dy), arguments.array("w", w)
-    call = describe(
+    call = check_call(
         arguments.shape("input_shape", input_shape, w.ndim - 1), w.shape, (dy.dtype, w.dtype), groups=groups, **keywords
     )
     _check_dy(dy, call)
@@ -214,7 +214,7 @@ def conv_filter_grad(
     [3.0, 6.0]
     """
     x, dy = arguments.array("x", x), arguments.array("dy", dy)
-    call = describe(
+    call = check_call(
         x.shape,
         arguments.shape("filter_shape", filter_shape, max(x.ndim, 3)),
         (x.dtype, dy.dtype),
@@ -222,10 +222,10 @@ def conv_filter_grad(
         **keywords,
     )
     _check_dy(dy, call)
-    return fusing.filter_grad(call, x, dy, Prologue(input_scale, input_bias, input_activation))
+    return steps.filter_grad(call, x, dy, Prologue(input_scale, input_bias, input_activation))
 
 
-def _check_dy(dy: jax.Array, call: Call) -> None:
+def _check_dy(dy: jax.Array, call: ConvCall) -> None:
     if dy.shape != call.shape("y"):
         raise ValueError(
             f"dy has shape {dy.shape}, but an input {call.shape('x')} and a filter {call.shape('w')} give an output "

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jconv.errors import check_name
 from jconv.layout import Layout
-from jconv.ops import arguments
-from jconv.ops.form import merge_blocks, split_blocks
-from jconv.ops.general import move_groups
+from jconv.ops.lax_conv import move_groups
 from jconv.ops.quantize import Quantized
+from jconv.ops.shared import arguments
+from jconv.ops.shared.packing import merge_blocks, split_blocks
 
 _LIBRARIES = ("jconv", "torch", "flax", "equinox")
 

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jconv.errors import by
 from jconv.layout import Layout
-from jconv.ops import arguments
-from jconv.ops.arguments import Keywords
-from jconv.ops.call import Call
-from jconv.ops.describe import describe
-from jconv.ops.form import Form
 from jconv.ops.sampling import sample
+from jconv.ops.shared import arguments
+from jconv.ops.shared.arguments import Keywords
+from jconv.ops.shared.call import ConvCall
+from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.packing import Packing
 from jconv.spec import ConvSpec
 
 
@@ -51,10 +51,10 @@ def deform_conv(
     """
     x, w, offset = arguments.array("x", x), arguments.array("w", w), arguments.array("offset", offset)
     try:
-        call = describe(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
+        call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
     except ValueError as error:
         try:
-            describe(x.shape, offset.shape, (x.dtype, w.dtype), groups=groups, **keywords)
+            check_call(x.shape, offset.shape, (x.dtype, w.dtype), groups=groups, **keywords)
         except ValueError:
             raise error from None
         raise ValueError("w and offset seem swapped: jconv takes (x, w, offset), torchvision (x, offset, w)") from None
@@ -64,19 +64,19 @@ def deform_conv(
     if 0 in spec.size:
         raise ValueError(f"x is {by(spec.size)}, with no cells to sample; only the batch may be empty")
     # A blocked layout's offsets and mask stay NCHW: their channels seldom fill blocks.
-    form = dataclasses.replace(call.form, block=None)
-    offset_groups = _count_offset_groups(spec, form, offset, w)
+    packing = dataclasses.replace(call.packing, block=None)
+    offset_groups = _count_offset_groups(spec, packing, offset, w)
     taps = math.prod(spec.taps)
 
     def by_sample(array: jax.Array, *each: int) -> jax.Array:
-        array = spec.layout.convert("y", form.inner("y", array), last)
+        array = spec.layout.convert("y", packing.inner("y", array), last)
         return array.reshape(spec.batch, *spec.out_size, offset_groups, taps, *each).swapaxes(
             spec.rank + 1, spec.rank + 2
         )
 
     if mask is not None:
         mask = arguments.any_array("mask", mask)
-        shape = _shape_with_channels(spec, form, offset_groups * taps)
+        shape = _shape_with_channels(spec, packing, offset_groups * taps)
         mask = mask.astype(spec.sum_dtype) if mask.dtype == bool else mask
         mask = by_sample(arguments.shaped("mask", mask, shape, f"one channel to each {spec.rank} of offset's"))
     x = spec.layout.convert("x", call.enter("x", x), last)
@@ -85,16 +85,16 @@ def deform_conv(
     return call.epilogue("y", call.leave("y", last.convert("y", y, spec.layout)), bias)
 
 
-def _shape_with_channels(spec: ConvSpec, form: Form, channels: int) -> tuple[int, ...]:
-    return form.outer_shape("y", spec.replace(out_channels=channels).y_shape)
+def _shape_with_channels(spec: ConvSpec, packing: Packing, channels: int) -> tuple[int, ...]:
+    return packing.outer_shape("y", spec.replace(out_channels=channels).y_shape)
 
 
-def _count_offset_groups(spec: ConvSpec, form: Form, offset: jax.Array, w: jax.Array) -> int:
+def _count_offset_groups(spec: ConvSpec, packing: Packing, offset: jax.Array, w: jax.Array) -> int:
     per_group = spec.rank * math.prod(spec.taps)
-    with_one = _shape_with_channels(spec, form, per_group)
-    channels = form.inner_shape("y", offset.shape)[spec.layout.y[1]] if offset.ndim == len(with_one) else 0
+    with_one = _shape_with_channels(spec, packing, per_group)
+    channels = packing.inner_shape("y", offset.shape)[spec.layout.y[1]] if offset.ndim == len(with_one) else 0
     count, left_over = divmod(channels, per_group)
-    if not count or left_over or offset.shape != _shape_with_channels(spec, form, channels):
+    if not count or left_over or offset.shape != _shape_with_channels(spec, packing, channels):
         raise ValueError(
             f"offset has shape {offset.shape}, but must be {with_one}: the output's size, with {spec.rank} channels "
             f"for each of the {by(spec.taps)} taps of w {w.shape}, or a multiple of that for several offset groups"
@@ -107,7 +107,7 @@ def _count_offset_groups(spec: ConvSpec, form: Form, offset: jax.Array, w: jax.A
     return count
 
 
-def _sum_samples(call: Call, samples: jax.Array, w: jax.Array) -> jax.Array:
+def _sum_samples(call: ConvCall, samples: jax.Array, w: jax.Array) -> jax.Array:
     """Applies the filter as a 1x1 convolution, whose input channels are the (group, tap, channel) of the samples."""
     spec, ones = call.spec, (1,) * call.spec.rank
     taps, per_group = math.prod(spec.taps), spec.in_channels // spec.groups

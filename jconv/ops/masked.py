@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jconv.ops import arguments
-from jconv.ops.arguments import IntsLike, Keywords, PaddingLike
-from jconv.ops.describe import describe
+from jconv.ops.shared import arguments
+from jconv.ops.shared.arguments import IntsLike, Keywords, PaddingLike
+from jconv.ops.shared.checks import check_call
 
 
 @arguments.checks_keywords
@@ -31,7 +31,7 @@ def masked_conv(
     [2.0, 0.0, 2.0]
     """
     x, w, mask = arguments.array("x", x), arguments.array("w", w), _checked(mask)
-    call = describe(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
+    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
     spec = call.spec
     if mask.shape != spec.out_size:
         hint = "; propagate_mask makes that from a mask of the input" if mask.shape == spec.size else ""
@@ -39,8 +39,8 @@ def masked_conv(
             f"mask has shape {mask.shape}, but must have the output's spatial shape, {spec.out_size}{hint}"
         )
     keep = (mask != 0)[None, None].transpose(spec.layout.place("y", range(spec.rank + 2)))
-    keep = keep[..., None] if call.form.block else keep
-    keep = keep if call.form.batched else keep.squeeze(spec.layout.y[0])
+    keep = keep[..., None] if call.packing.block else keep
+    keep = keep if call.packing.batched else keep.squeeze(spec.layout.y[0])
     return jnp.where(keep, call.run("forward", x, w, bias), 0)
 
 
@@ -67,7 +67,7 @@ def propagate_mask(
     if not 1 <= mask.ndim <= 3:
         raise ValueError(f"mask has shape {mask.shape}, but takes only 1 to 3 spatial axes; vmap over any others")
     taps = arguments.per_axis("filter_size", filter_size, mask.ndim)
-    spec = describe(
+    spec = check_call(
         (*mask.shape, 1), (*taps, 1, 1), [jnp.dtype("int8")], stride=stride, padding=padding, dilation=dilation
     ).spec
     met = mask != 0

@@ -11,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jconv.errors import warn
-from jconv.ops import arguments
-from jconv.ops.integers import saturating_add
+from jconv.ops.shared import arguments
+from jconv.ops.shared.integers import saturating_add
 from jconv.rounding import FULL_PRECISION_SCOPE
 
 _DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32")

@@ -13,12 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jconv import activations
 from jconv.activations import ActivationLike
 from jconv.layout import Role
-from jconv.ops import arguments
-from jconv.ops.arguments import Keywords
-from jconv.ops.call import Call, activate
-from jconv.ops.describe import describe
-from jconv.ops.integers import saturate, saturating_add
 from jconv.ops.quantize import Quantized, checked_scale, checked_zero_point, quantize, quantized_dtype, settled
+from jconv.ops.shared import arguments
+from jconv.ops.shared.arguments import Keywords
+from jconv.ops.shared.call import ConvCall, activate
+from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.integers import saturate, saturating_add
 from jconv.rounding import FULL_PRECISION_SCOPE
 from jconv.spec import ROLES, ConvSpec, Pass
 
@@ -64,12 +64,12 @@ def quantized_conv(
     """
     if not isinstance(x, Quantized) and not isinstance(w, Quantized):
         raise TypeError("x and w must be Quantized; make them with quantize, or call conv for plain arrays")
-    layer = Layer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
-    return layer.run(describe(x.shape, w.shape, layer.dtypes, groups=groups, **layer.keywords), "forward")
+    layer = QuantizedLayer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
+    return layer.run(check_call(x.shape, w.shape, layer.dtypes, groups=groups, **layer.keywords), "forward")
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class QuantizedLayer:
     """The operands of a variant that takes plain and `Quantized` ones alike."""
 
     x: Any
@@ -80,7 +80,7 @@ class Layer:
     out_scale: Any
     out_zero_point: Any
     out_dtype: DTypeLike | None
-    keywords: Keywords  # For `describe`.
+    keywords: Keywords  # For `check_call`.
 
     @classmethod
     def of(
@@ -93,7 +93,7 @@ class Layer:
         out_scale: ArrayLike | None,
         out_zero_point: ArrayLike,
         keywords: Keywords,
-    ) -> "Layer":
+    ) -> "QuantizedLayer":
         out_dtype = keywords.get("out_dtype")
         if out_scale is None and not _is_known_zero(out_zero_point):
             raise ValueError("out_zero_point means nothing without out_scale; pass both")
@@ -112,7 +112,7 @@ class Layer:
     def dtypes(self) -> tuple[np.dtype, ...]:
         return (np.dtype(np.int8),) if isinstance(self.x, Quantized) else (self.x.dtype, self.w.dtype)
 
-    def run(self, call: Call, pass_name: Pass) -> Any:
+    def run(self, call: ConvCall, pass_name: Pass) -> Any:
         """The forward pass, or for a transposed layer the input gradient, with its epilogue."""
         if not isinstance(self.x, Quantized):
             return call.run(pass_name, self.x, self.w, self.bias, self.residual, self.activation)
@@ -170,14 +170,14 @@ def _is_known_zero(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and not np.any(value)
 
 
-def _per_output(call: Call, role: Role, name: str, field: Any) -> Any:
+def _per_output(call: ConvCall, role: Role, name: str, field: Any) -> Any:
     """The filter's scale or zero point as a scalar, or as (out,)."""
     if field.size == 1:
         return field.reshape(())
     spec, given, rank = call.spec, field.shape, len(call.shape("w"))
     field = field.reshape((1,) * (rank - field.ndim) + given[-rank:]) if math.prod(given[:-rank]) == 1 else field
-    if field.ndim == rank and (not call.form.block or field.shape[-4] * field.shape[-1] in (1, spec.w_shape[1])):
-        field = call.form.inner("w", field).transpose(spec.layout.w)
+    if field.ndim == rank and (not call.packing.block or field.shape[-4] * field.shape[-1] in (1, spec.w_shape[1])):
+        field = call.packing.inner("w", field).transpose(spec.layout.w)
         filters, inputs = field.shape[:2]
         if field.size == filters * inputs:
             if role == "y" and inputs == 1:
@@ -186,14 +186,14 @@ def _per_output(call: Call, role: Role, name: str, field: Any) -> Any:
             if role == "x" and (filters == 1 or spec.multiplier == 1):
                 per_group = np.ones((spec.groups, spec.in_channels // spec.groups), field.dtype)
                 return (field.reshape(filters, inputs) * per_group).reshape(-1)
-    axis = spec.layout.w[role == "x"] - (0 if call.form.block else rank)
-    remedy = f"quantize(w, axis={axis - 4}), then block it" if call.form.block else f"quantize(w, axis={axis})"
+    axis = spec.layout.w[role == "x"] - (0 if call.packing.block else rank)
+    remedy = f"quantize(w, axis={axis - 4}), then block it" if call.packing.block else f"quantize(w, axis={axis})"
     raise ValueError(
         f"w's {name} has shape {given}, but may differ only between output channels; make it with {remedy}"
     )
 
 
-def _sums(call: Call, pass_name: Pass, x: Quantized, w: Quantized) -> jax.Array:
+def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> jax.Array:
     """The sums of `(x - x.zero_point) * (w - w.zero_point)`, in the user's form."""
     spec, (role_in, _, role_out) = call.spec, ROLES[pass_name]
     (x_values, x_zero), (w_values, w_zero) = _as_int8(x), _as_int8(w)
@@ -203,7 +203,7 @@ def _sums(call: Call, pass_name: Pass, x: Quantized, w: Quantized) -> jax.Array:
     def centred(dtype: DTypeLike) -> jax.Array:
         """The definition, which needs operands wider than int8."""
         wide_x = inner_x.astype(dtype) - x_zero.astype(dtype)
-        wide_w = call.form.inner("w", w_values.astype(dtype) - w_zero.astype(dtype))
+        wide_w = call.packing.inner("w", w_values.astype(dtype) - w_zero.astype(dtype))
         return call.convolve(pass_name, spec.replace(compute_dtype=np.dtype(dtype)), wide_x, wide_w)
 
     def with_centred_w(spec: ConvSpec, x: jax.Array) -> jax.Array:
@@ -245,18 +245,18 @@ def _largest_step(operand: Quantized) -> int:
     return max(-limits.min, limits.max) if _is_known_zero(operand.zero_point) else limits.max - limits.min
 
 
-def _window_sums(call: Call, pass_name: Pass, spec: ConvSpec, x: jax.Array) -> jax.Array:
+def _window_sums(call: ConvCall, pass_name: Pass, spec: ConvSpec, x: jax.Array) -> jax.Array:
     """The pass with a filter of ones. All outputs of a group are equal, so this is a small depthwise layer."""
     role_in, _, role_out = ROLES[pass_name]
     axis = spec.layout.axes(role_in)[1]
     by_group = x.reshape(*x.shape[:axis], spec.groups, x.shape[axis] // spec.groups, *x.shape[axis + 1 :])
     small = spec.replace(in_channels=spec.groups, out_channels=spec.groups, compute_dtype=np.dtype(np.int32))
     ones = jnp.ones(small.w_shape, jnp.int32)
-    sums = Call.convolve(call, pass_name, small, by_group.sum(axis + 1, jnp.int32), ones)  # One filter serves all.
+    sums = ConvCall.convolve(call, pass_name, small, by_group.sum(axis + 1, jnp.int32), ones)  # One filter serves all.
     return jnp.repeat(sums, call.channels(role_out) // spec.groups, spec.layout.axes(role_out)[1])
 
 
-def _bias(call: Call, role: Role, bias: Operand, scale: Any) -> tuple[jax.Array, jax.Array | None]:
+def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any) -> tuple[jax.Array, jax.Array | None]:
     """The bias in whole steps of `scale`, and what a float one loses to that."""
     if isinstance(bias, Quantized):
         bias = _bias_values(call, role, Quantized(*bias), scale)
@@ -267,7 +267,7 @@ def _bias(call: Call, role: Role, bias: Operand, scale: Any) -> tuple[jax.Array,
     return steps, jnp.nan_to_num(values.astype(jnp.float32) - steps.astype(jnp.float32) * scale)
 
 
-def _bias_values(call: Call, role: Role, bias: Quantized, scale: Any) -> jax.Array:
+def _bias_values(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> jax.Array:
     if not any(isinstance(value, jax.core.Tracer) for value in (bias.scale, scale)):
         have, want = np.broadcast_arrays(call.place(role, "bias", np.broadcast_to(bias.scale, bias.shape)), scale)
         if (wrong := ~np.isclose(have, want, rtol=1e-5, atol=0)).any():

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from jconv.activations import ActivationLike
 from jconv.errors import by
 from jconv.layout import Layout
-from jconv.ops import arguments
-from jconv.ops.arguments import IntsLike, Keywords, PaddingLike
-from jconv.ops.describe import describe
-from jconv.ops.form import Form
-from jconv.ops.quantized import Layer, Operand
+from jconv.ops.quantized import Operand, QuantizedLayer
+from jconv.ops.shared import arguments
+from jconv.ops.shared.arguments import IntsLike, Keywords, PaddingLike
+from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.packing import Packing
 
 
 @arguments.checks_keywords
@@ -52,14 +52,16 @@ def conv_transpose(
     >>> jconv.conv_transpose(x, w, stride=2, padding=1, output_padding=1).ravel().tolist()
     [10.0, 102.0, 20.0, 200.0]
     """
-    layer = Layer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
+    layer = QuantizedLayer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
     keywords = layer.keywords.copy()
-    form = Form.of(layer.x.shape, layer.w.shape, keywords.get("layout"))
-    layout, rank = form.layout, form.layout.rank
-    batch, channels, *size = layout.pick("x", form.inner_shape("x", layer.x.shape))
-    filters, per_group, *taps = layout.pick("w", form.inner_shape("w", layer.w.shape))
+    packing = Packing.of(layer.x.shape, layer.w.shape, keywords.get("layout"))
+    layout, rank = packing.layout, packing.layout.rank
+    batch, channels, *size = layout.pick("x", packing.inner_shape("x", layer.x.shape))
+    filters, per_group, *taps = layout.pick("w", packing.inner_shape("w", layer.w.shape))
     groups = arguments.integer("groups", groups, minimum=1)
-    _check_channels(channels, filters, per_group, groups, form.inner_shape("x", layer.x.shape), layer.w.shape, layout)
+    _check_channels(
+        channels, filters, per_group, groups, packing.inner_shape("x", layer.x.shape), layer.w.shape, layout
+    )
     if 0 in size:
         raise ValueError(f"x is {by(size)}, with no cells along one axis; only the batch may be empty")
     stride = arguments.per_axis("stride", keywords.get("stride", 1), rank)
@@ -69,12 +71,12 @@ def conv_transpose(
     padding = keywords.get("padding", "VALID")
 
     def result_shape(out_size: Sequence[int]) -> tuple[int, ...]:
-        return form.outer_shape("y", layout.place("y", (batch, per_group * groups, *out_size)))
+        return packing.outer_shape("y", layout.place("y", (batch, per_group * groups, *out_size)))
 
     out_size = axes.out_size(padding, extra)
     if output_shape is not None:
         asked, usual = arguments.shape("output_shape", output_shape), result_shape(out_size)
-        asked_size = layout.pick("y", form.inner_shape("y", asked))[2:] if len(asked) == len(usual) else out_size
+        asked_size = layout.pick("y", packing.inner_shape("y", asked))[2:] if len(asked) == len(usual) else out_size
         least, most = axes.size_range(padding, extra)
         if asked != result_shape(asked_size) or not all(a <= n <= b for a, n, b in zip(least, asked_size, most)):
             choice = f"from {result_shape(least)} to {result_shape(most)}" if least != most else f"{usual}"
@@ -85,7 +87,7 @@ def conv_transpose(
     keywords["padding"] = axes.padding(padding, [n - e for n, e in zip(out_size, extra)])
     if layout.x != layout.y:
         keywords["layout"] = Layout(layout.y, layout.w, layout.x).dimension_numbers
-    call = describe(result_shape(out_size), layer.w.shape, layer.dtypes, groups=groups, **keywords)
+    call = check_call(result_shape(out_size), layer.w.shape, layer.dtypes, groups=groups, **keywords)
     if call.spec.out_size != tuple(size):  # The extra cells have room for a window that x has no cell for.
         call = dataclasses.replace(call, spec=call.spec.with_out_size(tuple(size)))
     return layer.run(call, "input_grad")

@@ -14,14 +14,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jconv.activations import ActivationLike
-from jconv.algorithms.portable import cdiv
+from jconv.algorithms.portable.common import cdiv
 from jconv.errors import by
 from jconv.layout import Layout
-from jconv.ops import arguments
-from jconv.ops.arguments import Keywords
-from jconv.ops.call import Call
-from jconv.ops.describe import describe
-from jconv.ops.quantized import Layer, Operand
+from jconv.ops.quantized import Operand, QuantizedLayer
+from jconv.ops.shared import arguments
+from jconv.ops.shared.arguments import Keywords
+from jconv.ops.shared.call import ConvCall
+from jconv.ops.shared.checks import check_call
 from jconv.primitives import sharding
 from jconv.spec import ConvSpec, Pass
 
@@ -52,14 +52,14 @@ def per_sample_conv(
     >>> jconv.per_sample_conv(jnp.ones((2, 3, 1)), w)[..., 0].tolist()
     [[1.0, 1.0, 1.0], [10.0, 10.0, 10.0]]
     """
-    layer = Layer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
+    layer = QuantizedLayer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
     x_shape, w_shape = layer.x.shape, layer.w.shape
     if len(w_shape) != len(x_shape) + 1:
         raise ValueError(
             f"x has shape {x_shape}, so w needs {len(x_shape) + 1} axes, a batch of filters, but has shape {w_shape}; "
             "for one filter, call conv"
         )
-    call = describe(x_shape, w_shape[1:], layer.dtypes, groups=groups, **layer.keywords)
+    call = check_call(x_shape, w_shape[1:], layer.dtypes, groups=groups, **layer.keywords)
     if w_shape[0] != call.spec.batch:
         raise ValueError(f"x has {call.spec.batch} samples but w has {w_shape[0]} filters; give each sample one")
     return layer.run(_PerSample(**vars(call)), "forward")
@@ -90,7 +90,7 @@ def local_share_conv(
             f"w has shape {w.shape}, but for x {x.shape} needs a count of regions for each spatial axis and then a "
             "filter, such as (2, 2, 3, 3, in, out) in 2-D"
         )
-    call = describe(x.shape, w.shape[rank:], (x.dtype, w.dtype), groups=groups, **keywords)
+    call = check_call(x.shape, w.shape[rank:], (x.dtype, w.dtype), groups=groups, **keywords)
     regions, out_size = w.shape[:rank], call.spec.out_size
     if any(map(jax.export.is_symbolic_dim, out_size)):
         raise ValueError(f"regions need an output of known size, not {by(out_size)}; only the batch may be symbolic")
@@ -102,7 +102,7 @@ def local_share_conv(
 
 
 @dataclasses.dataclass(frozen=True)
-class _PerSample(Call):
+class _PerSample(ConvCall):
     def convolve(self, pass_name: Pass, spec: ConvSpec, x: jax.Array, w: jax.Array) -> jax.Array:
         one = spec.replace(batch=1)
         convolve = functools.partial(super().convolve, pass_name, one)
@@ -116,7 +116,7 @@ class _PerSample(Call):
 
 
 @dataclasses.dataclass(frozen=True)
-class _PerRegion(Call):
+class _PerRegion(ConvCall):
     def convolve(self, pass_name: Pass, spec: ConvSpec, x: jax.Array, w: jax.Array) -> jax.Array:
         # Channels last keeps the chain of transposes short. JAX 0.11's CPU fails to compile some long ones.
         rank, layout, last = spec.rank, spec.layout, Layout.channels_last(spec.rank)

@@ -12,12 +12,12 @@ import numpy as np
 from jconv import algorithms, promotion
 from jconv.algorithms import Device, Problem
 from jconv.errors import UnsupportedError
-from jconv.fusion import Fusion
 from jconv.layout import Role
 from jconv.planning import heuristic
 from jconv.planning.options import Options
 from jconv.planning.placement import Placement
 from jconv.spec import ROLES, ConvSpec, Pass
+from jconv.work import Fusion
 
 
 @dataclasses.dataclass(frozen=True)

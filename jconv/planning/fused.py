@@ -14,10 +14,10 @@ import jax
 from jconv import algorithms
 from jconv.algorithms import Problem
 from jconv.errors import UnsupportedError
-from jconv.fusion import CHANNELS_OF, ROLE_OF, Fusion
 from jconv.planning import candidates
 from jconv.planning.candidates import Candidate, Request
 from jconv.planning.options import Options
+from jconv.work import CHANNELS_OF, ROLE_OF, Fusion
 
 Composition = Callable[..., list[jax.Array]]
 """A fused primitive's meaning in bare passes. It takes the operands, and `fusion`, `spec` and `options`."""

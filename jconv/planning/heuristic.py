@@ -3,7 +3,8 @@
 import math
 
 from jconv import algorithms
-from jconv.algorithms import Problem, xla
+from jconv.algorithms import Problem
+from jconv.algorithms.portable import xla
 from jconv.spec import ConvSpec
 
 # Whatever the rules leave out follows in this order, for when those that they name refuse.

@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from jconv import algorithms
-from jconv.planning import cache, candidates, fused, heuristic
-from jconv.planning.cache import Timings
+from jconv.planning import candidates, fused, heuristic
 from jconv.planning.candidates import Candidate, Request
+from jconv.planning.tuning import cache
+from jconv.planning.tuning.cache import Timings
 
 # To displace the heuristic's choice a candidate must take less than this share of its time. Any closer is noise.
 _GPU_MARGIN = 0.97

@@ -10,13 +10,13 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from jconv.fusion import ROLE_OF, Fusion
 from jconv.layout import Role
 from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.fused import fused_p
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, convolve
 from jconv.spec import ROLES, ConvSpec, Pass
+from jconv.work import ROLE_OF, Fusion
 
 
 def _batch(

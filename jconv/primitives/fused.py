@@ -1,4 +1,4 @@
-"""The fused primitives: a depthwise convolution with the work of `jconv.fusion` around it.
+"""The fused primitives: a depthwise convolution with the work of `jconv.work` around it.
 
 `fused_p` is the forward pass. Its derivative is one `fused_tangent_p`, whose transpose is one `fused_grads_p`. These
 two take the raw `x`, so the activated input is never saved. Each means exactly its entry in `COMPOSITES`, on which its
@@ -17,12 +17,12 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
 from jconv import activations, compat
-from jconv.fusion import Fusion
 from jconv.layout import Role
 from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.passes import COMPOSITES, convolve
 from jconv.spec import ConvSpec
+from jconv.work import Fusion
 
 Named = Mapping[str, Any]
 

@@ -12,7 +12,8 @@ from jax.interpreters import mlir
 from jconv import compat, promotion
 from jconv.algorithms import Device
 from jconv.layout import Role
-from jconv.planning import planner, tuner
+from jconv.planning import planner
+from jconv.planning.tuning import tuner
 from jconv.primitives import sharding
 from jconv.primitives.fused import FUSED, fused_tangent_p
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, tangent_p

@@ -6,7 +6,6 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
-from jconv.fusion import gradients_among
 from jconv.layout import Role
 from jconv.planning import fused, placement
 from jconv.planning.candidates import Request
@@ -21,6 +20,7 @@ from jconv.primitives.passes import (
     tangent_p,
 )
 from jconv.spec import ROLES, Pass
+from jconv.work import gradients_among
 
 PASS_OF: dict[Primitive, Pass] = {primitive: name for name, primitive in PRIMITIVES.items()}
 

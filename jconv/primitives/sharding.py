@@ -13,13 +13,13 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jconv import compat
-from jconv.fusion import ROLE_OF, Fusion
 from jconv.layout import Role
 from jconv.planning import placement
 from jconv.planning.candidates import Candidate
 from jconv.planning.placement import Placement
 from jconv.planning.planner import Choice
 from jconv.spec import ROLES, ConvSpec, Pass
+from jconv.work import ROLE_OF, Fusion
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:

@@ -7,7 +7,8 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import compat, testing
-from jconv.algorithms import Device, Problem, pallas_banded
+from jconv.algorithms import Device, Problem
+from jconv.algorithms.mosaic import banded
 from jconv.layout import Layout
 from jconv.spec import PASSES, ConvSpec
 from tests import cases
@@ -103,8 +104,8 @@ class KernelTest(cases.ConvTestCase):
             want = testing.conv(a, b, padding="SAME")
         else:
             want = testing.conv_filter_grad(a, b, posed.out_shape, padding="SAME")
-        for config in cases.sample(pallas_banded.configs(posed), 2):
-            self.assert_close(pallas_banded.run(posed, config, jnp.asarray(a), jnp.asarray(b)), want, str(config))
+        for config in cases.sample(banded.configs(posed), 2):
+            self.assert_close(banded.run(posed, config, jnp.asarray(a), jnp.asarray(b)), want, str(config))
 
     @absltest.skipUnless(ON_HOPPER, "too large to interpret")
     def test_more_elements_than_an_int32_counts(self):
@@ -138,8 +139,8 @@ class PlanningTest(parameterized.TestCase):
     @parameterized.product(pass_name=PASSES, batch=[1, 300], size=[(1, 1), (3, 4000), (900, 900)], k=[1, 51, 193])
     def test_every_accepted_layer_has_a_tiling(self, pass_name, batch, size, k):
         posed = problem(pass_name, batch, size, (k, k))
-        self.assertIsNone(pallas_banded.why_not(posed))
-        self.assertNotEmpty(pallas_banded.configs(posed))
+        self.assertIsNone(banded.why_not(posed))
+        self.assertNotEmpty(banded.configs(posed))
 
     @parameterized.parameters(
         (problem(dtype=jnp.float32), "float16 or bfloat16, not in float32"),
@@ -149,7 +150,7 @@ class PlanningTest(parameterized.TestCase):
         (problem(device=Device("cuda", "B200", (10, 0))), "compute capability 10.0 lacks"),
     )
     def test_says_why_not(self, posed, reason):
-        self.assertIn(reason, pallas_banded.why_not(posed))
+        self.assertIn(reason, banded.why_not(posed))
 
     def test_refuses_a_dense_layer(self):
         x, w = Case((1, 9, 9, 4), (5, 5), 4, dtype="float16").operands()

@@ -11,8 +11,8 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import activations, compat, primitives, testing
-from jconv.algorithms import pallas_rows
-from jconv.ops.describe import describe
+from jconv.algorithms.mosaic import rows
+from jconv.ops.shared.checks import describe
 from tests.algorithms.pallas_rows_test import ROWS, needs_gpu, random_layers, random_ranking, structs
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample
 
@@ -77,13 +77,13 @@ def random_fusion(case, seed):
 @contextlib.contextmanager
 def recording_fused_kernels():
     """Yields a True for each fused primitive that kernels take as it is lowered."""
-    taken, real = [], pallas_rows.fused
+    taken, real = [], rows.fused
 
     def spy(*args):
         taken.append(True)
         return real(*args)
 
-    with mock.patch.object(pallas_rows, "fused", spy):
+    with mock.patch.object(rows, "fused", spy):
         yield taken
 
 

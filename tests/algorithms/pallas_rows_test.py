@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import compat, testing
-from jconv.algorithms.pallas_rows import search
+from jconv.algorithms.mosaic.rows import search
 from tests.algorithms import layers
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample, three_passes
 

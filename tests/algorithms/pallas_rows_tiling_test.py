@@ -15,10 +15,11 @@ from absl.testing import absltest, parameterized
 from jax.experimental.mosaic.gpu import core as mosaic_core
 
 from jconv import testing
-from jconv.algorithms import Device, Problem, pallas_rows
-from jconv.algorithms.pallas_rows import place
-from jconv.algorithms.pallas_rows.task import Task
-from jconv.algorithms.pallas_rows.tiling import Config, Tiling
+from jconv.algorithms import Device, Problem
+from jconv.algorithms.mosaic import rows
+from jconv.algorithms.mosaic.rows import coordinates
+from jconv.algorithms.mosaic.rows.task import Task
+from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
 from jconv.spec import PASSES, ConvSpec
 
@@ -61,7 +62,7 @@ class Model:
             rows, window = collections.Counter(), collections.Counter()
             for steps, multiply in zip(self.tiling.schedule, (False, True, False)):
                 for n in steps:
-                    self.step(place.Place.of(self.tiling, block), n, steps, multiply, rows, window)
+                    self.step(coordinates.Coordinates.of(self.tiling, block), n, steps, multiply, rows, window)
                     rows, window = self.shifted(rows), self.shifted(window)
 
     def step(self, at, n, steps, multiply, rows, window):
@@ -122,7 +123,7 @@ class TilingTest(parameterized.TestCase):
         ("both_grads", "x", True, True),
     )
     def test_random_tilings_give_exact_sums(self, owns, convolves, filter_grad):
-        self.enter_context(mock.patch.object(place, "jnp", np))
+        self.enter_context(mock.patch.object(coordinates, "jnp", np))
         rng = np.random.default_rng([ord(owns), convolves, filter_grad])
         for _ in range(COUNT):
             self.check(random_tiling(rng, owns, convolves, filter_grad), rng)
@@ -157,7 +158,7 @@ class SharedMemoryTest(parameterized.TestCase):
         ones, layout = (1, 1), Layout.channels_last(2)
         spec = ConvSpec(64, (112, 112), (3, 3), 96, 96, 96, (2, 2), (ones, ones), ones, False, layout, FLOAT32)
         problem = Problem(pass_name, spec, FLOAT32, Device("cuda", "RTX 5090", (12, 0), 170))
-        run = jax.jit(lambda a, b: pallas_rows.run(problem, pallas_rows.configs(problem)[0], a, b))
+        run = jax.jit(lambda a, b: rows.run(problem, rows.configs(problem)[0], a, b))
         operands = (jax.ShapeDtypeStruct(shape, FLOAT32) for shape in problem.operand_shapes)
         with mosaic_core.artificial_shared_memory_limit(99 * 1024):
             self.assertIn("mosaic_gpu", run.trace(*operands).lower(lowering_platforms=("cuda",)).as_text())

@@ -15,7 +15,8 @@ from jax import lax
 
 import jconv
 from jconv import testing
-from jconv.algorithms import Device, Problem, portable, xla
+from jconv.algorithms import Device, Problem
+from jconv.algorithms.portable import common, xla
 from jconv.layout import Layout
 from jconv.spec import ConvSpec
 from tests import cases
@@ -75,7 +76,7 @@ class LayersTest(cases.ConvTestCase):
         x, w = np.full((length, 3, length), -128, "int8"), np.full((1, length, 5), -128, "int8")
         x[0, :, 0], w[0, 0] = 127, 127  # An odd term, which a float32 beyond 2**24 would lose.
         dy = np.resize(x[:, :, :1], (length, 3, 1)).repeat(5, -1)
-        with mock.patch.object(portable, "operand_dtype", lambda problem: problem.spec.compute_dtype):
+        with mock.patch.object(common, "operand_dtype", lambda problem: problem.spec.compute_dtype):
             y = jconv.conv(x, w, algorithm="matmul")
             dw = jconv.conv_filter_grad(x, dy, w.shape, algorithm="matmul")
         np.testing.assert_array_equal(y, testing.conv(x, w))
@@ -84,7 +85,7 @@ class LayersTest(cases.ConvTestCase):
     @parameterized.parameters(((1, 5, 2), 3), ((8, 600, 4), 1))
     def test_thin_half_products_do_not_overflow(self, shape, out):
         x, w = np.full(shape, 300, "float16"), np.full((3, shape[-1], out), 300, "float16")
-        with mock.patch.object(portable, "operand_dtype", lambda problem: problem.spec.compute_dtype):
+        with mock.patch.object(common, "operand_dtype", lambda problem: problem.spec.compute_dtype):
             y = jconv.conv(x, w, algorithm="matmul", out_dtype="float32")
         np.testing.assert_array_equal(y, testing.conv(x, w))
 

@@ -7,7 +7,7 @@ from jax import lax
 
 import jconv
 from jconv import testing
-from jconv.ops.general import recognise
+from jconv.ops.lax_conv import recognise
 from tests import cases
 
 

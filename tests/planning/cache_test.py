@@ -17,7 +17,8 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import versions
 from jconv.algorithms import Device, Problem
-from jconv.planning import cache, options
+from jconv.planning import options
+from jconv.planning.tuning import cache
 from tests.planning import fakes
 from tests.planning.fakes import Tile
 

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jconv
 import precision
-from jconv.planning import stopwatch
+from jconv.planning.tuning import stopwatch
 from tests import cases
 from tests.planning import fakes, processes
 

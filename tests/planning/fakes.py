@@ -13,7 +13,8 @@ import numpy as np
 
 import jconv
 from jconv import algorithms, testing
-from jconv.planning import heuristic, stopwatch
+from jconv.planning import heuristic
+from jconv.planning.tuning import stopwatch
 from tests import cases
 
 KERNEL = "pallas_fake"

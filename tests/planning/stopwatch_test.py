@@ -6,7 +6,7 @@ from absl.testing import absltest
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks import timing
-from jconv.planning import stopwatch
+from jconv.planning.tuning import stopwatch
 
 
 class KernelTimeTest(absltest.TestCase):

@@ -14,7 +14,8 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import compat, testing
-from jconv.planning import cache, heuristic, options, stopwatch, tuner
+from jconv.planning import heuristic, options
+from jconv.planning.tuning import cache, stopwatch, tuner
 from tests import cases
 from tests.planning import fakes
 from tests.planning.fakes import KERNEL, Tile

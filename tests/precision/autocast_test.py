@@ -10,7 +10,7 @@ from jax.experimental import pallas
 import jconv
 import precision
 from precision.policy import PRODUCTS
-from tests.rewrite.programs import WRAPPERS, normal, ops, relative_error, with_derivative
+from tests.transforms.programs import WRAPPERS, normal, ops, relative_error, with_derivative
 
 
 def depthwise(x, w):

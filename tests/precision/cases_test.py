@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import precision
-from tests.rewrite.programs import ops
+from tests.transforms.programs import ops
 
 I = np.eye(2, dtype=np.float32)  # noqa: E741
 ONE = np.ones((1, 1), np.float32)

@@ -10,9 +10,9 @@ from absl.testing import absltest, parameterized
 
 import jconv
 import precision
-from jconv.rewrite import fusion_moments
 from jconv.testing import assert_close
-from tests.rewrite.fusions import (
+from jconv.transforms.fusion import moments
+from tests.transforms.fusions import (
     NORMED,
     C,
     FusionTestCase,
@@ -25,7 +25,7 @@ from tests.rewrite.fusions import (
     unpacked,
     walk,
 )
-from tests.rewrite.programs import normal
+from tests.transforms.programs import normal
 
 
 class AutocastTest(FusionTestCase):
@@ -101,7 +101,7 @@ class AutocastTest(FusionTestCase):
         with jconv.options(algorithm="xla"):
             self.assertEqual([row.algorithm for row in jconv.explain(f, operands(), platform="cuda")], ["xla"])
 
-    @mock.patch.object(fusion_moments, "_LEAST_BYTES", 0)
+    @mock.patch.object(moments, "_LEAST_BYTES", 0)
     def test_a_widening_layer_has_its_moments_from_its_input(self):
         f, params = mobilenet()
         sums = [op.inputs[0].aval for op in walk(precision.autocast(f), params) if op.name == "reduce_sum"]
@@ -109,14 +109,14 @@ class AutocastTest(FusionTestCase):
         self.assert_agree(precision.autocast(f), f, params, rtol=2e-2)
 
     @parameterized.parameters((jnp.float16, 2e-3), (jnp.bfloat16, 2e-2))
-    @mock.patch.object(fusion_moments, "_LEAST_BYTES", 0)
+    @mock.patch.object(moments, "_LEAST_BYTES", 0)
     def test_moments_from_an_input_with_a_mean(self, dtype, rtol):
         f = unpacked(lambda x, v: statistics(conv(x.astype(dtype), v.astype(dtype)).astype(jnp.float32)))
         arrays = dict(x=3 + normal(0, 2, 5, 6, C), v=normal(1, 1, 1, C, 4 * C))
         self.assertIn("dot_general", [op.name for op in walk(jconv.accelerate(f), arrays)])
         self.assert_agree(jconv.accelerate(f), f, arrays, rtol=rtol)
 
-    @mock.patch.object(fusion_moments, "_LEAST_BYTES", 0)
+    @mock.patch.object(moments, "_LEAST_BYTES", 0)
     def test_moments_from_the_input_count_subnormal_weights(self):
         f = unpacked(lambda x, v: statistics(conv(x, v)))
         arrays = dict(x=3 + normal(0, 2, 5, 6, C), v=1e-4 * normal(1, 1, 1, C, 4 * C))

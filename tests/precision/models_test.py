@@ -10,7 +10,7 @@ import precision
 from precision.policy import PRODUCTS
 from tests.libraries import import_nnx
 from tests.precision import networks
-from tests.rewrite.programs import normal, relative_error
+from tests.transforms.programs import normal, relative_error
 
 
 class ModelsTest(parameterized.TestCase):

@@ -9,7 +9,7 @@ import optax
 
 from benchmarks import models
 from tests.libraries import import_nnx
-from tests.rewrite.programs import normal
+from tests.transforms.programs import normal
 
 
 def cross_entropy(logits):

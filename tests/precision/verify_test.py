@@ -14,9 +14,9 @@ from jax import lax
 
 import jconv
 import precision
-from precision import simulation
+from precision.check import simulation
 from tests.libraries import import_nnx
-from tests.rewrite.programs import WRAPPERS, normal, relative_error
+from tests.transforms.programs import WRAPPERS, normal, relative_error
 
 
 # Each is close to `h @ w` in float32. The marked line breaks it in half.

@@ -10,8 +10,8 @@ from jax import lax
 
 import jconv
 from jconv import activations, primitives
-from jconv.ops.describe import describe
-from jconv.rewrite import survey
+from jconv.ops.shared.checks import describe
+from jconv.reports import sites
 from tests.cases import ConvTestCase, random
 
 SHAPES = dict(x=(4, 5, 6, 8), w=(3, 3, 1, 8), input_scale=(8,), input_bias=(8,), bias=(8,), residual=(4, 5, 6, 8))
@@ -107,8 +107,8 @@ class FusedTest(ConvTestCase):
         arrays, steps = operands("x", "w", "bias"), dict(activation="silu", moments=True)
         train = lambda f: jax.value_and_grad(lambda a: (jax.checkpoint(lambda a: f(a)[0])(a) ** 2).sum())
         self.assert_agree(train, arrays, **steps)
-        sites = survey.survey(train(functools.partial(fused, **steps)), [arrays])
-        self.assertEqual([s.fusion.results for s in sites if s.used and "y" in s.fusion.results], [("y",), ("y", "z")])
+        found = sites.of_call(train(functools.partial(fused, **steps)), [arrays])
+        self.assertEqual([s.fusion.results for s in found if s.used and "y" in s.fusion.results], [("y",), ("y", "z")])
 
     def test_export_with_a_symbolic_batch(self):
         arrays = operands(*tuple(SHAPES)[:-1])

@@ -1,0 +1,1 @@
+"""The kernels, written in Pallas for Mosaic GPU: a folder for each family, and what they share."""

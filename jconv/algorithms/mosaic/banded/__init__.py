@@ -1,0 +1,120 @@
+"""Large depthwise filters on Hopper's tensor cores.
+
+One row of a filter acts on a row of pixels as a banded matrix, so a channel's convolution is a sum of matrix products,
+one per filter row. `planes` lays the arrays out for that, `tiling` picks the blocks, and `kernels` has the products.
+This module reduces a layer to what they take: stride 1, no dilation, one output channel per input channel.
+
+Products with the zeros of a band spread an infinity or a NaN to outputs of the same channel whose window does not
+hold it. Nothing is summed by atomics, so reruns are bit-equal.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.banded import planes, tiling
+from jconv.algorithms.mosaic.banded.tiling import FilterGradConfig, ForwardConfig
+from jconv.algorithms.portable import common
+from jconv.algorithms.protocol import Problem, in_channels_last
+from jconv.spec import ConvSpec
+
+Config = ForwardConfig | FilterGradConfig
+
+_MAX_REACH = 193  # Its window of whole chunks stays within the 256 columns of one tensor-core instruction.
+
+
+def why_not(problem: Problem) -> str | None:
+    spec, capability = problem.spec, problem.device.compute_capability
+    if reason := common.why_not_depthwise(spec):
+        return reason
+    if spec.rank != 2:
+        return f"it takes 2-D layers only, and this one is {spec.rank}-D"
+    if spec.compute_dtype not in (jnp.float16, jnp.bfloat16):
+        return f"it multiplies in float16 or bfloat16, not in {spec.compute_dtype}; pass compute_dtype"
+    if max(spec.reach) > _MAX_REACH:
+        return f"it takes filters that span up to {_MAX_REACH} cells, and this one spans {max(spec.reach)}"
+    if capability is not None and capability[0] > 9 and not problem.interpret:
+        return "needs Hopper's tensor-core instructions, which compute capability {}.{} lacks".format(*capability)
+    return launch.why_no_kernels(problem)
+
+
+def configs(problem: Problem) -> list[ForwardConfig] | list[FilterGradConfig]:
+    if problem.pass_name == "filter_grad":
+        return tiling.filter_grad_configs(_kernel_spec(problem), problem.device.cores)
+    return tiling.forward_configs(_kernel_spec(problem), problem.device.cores)
+
+
+def workspace_bytes(problem: Problem, config: Config) -> int:
+    """Both activations as planes, and the bands or the filter gradient's blocks."""
+    spec = _kernel_spec(problem)
+    x, y = (math.prod(planes.shape(spec, size, config.images)) for size in (spec.size, spec.out_size))
+    if isinstance(config, FilterGradConfig):
+        return 2 * (x + y) + 4 * math.prod(config.blocks_shape(spec))
+    bands = spec.groups * spec.taps[0] * planes.window(spec, config.columns).band_rows * planes.CHUNK
+    return 2 * (x + bands) + _kernel_dtype(problem).itemsize * y
+
+
+@in_channels_last
+def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
+    from jconv.algorithms.mosaic.banded import kernels  # Planning should not pay for importing Pallas.
+
+    spec, pass_name = problem.spec, problem.pass_name
+    a, b = a.astype(spec.compute_dtype), b.astype(spec.compute_dtype)
+    turn = lambda array, axis: jnp.swapaxes(array, axis, axis + 1) if _is_tall(spec) else array
+    plain_x = lambda x: turn(jnp.repeat(x, spec.multiplier, -1), 1)
+    plain_dy = lambda dy: turn(_stuffed(dy, (1, *spec.stride, 1)), 1)
+    # The input gradient is a forward pass with the filter reversed.
+    flip = lambda w: w[::-1, ::-1] if spec.flip != (pass_name == "input_grad") else w
+    settings = dict(spec=_kernel_spec(problem), config=config, interpret=problem.interpret)
+
+    if pass_name == "filter_grad":
+        dw = turn(kernels.filter_grad(plain_x(a), plain_dy(b), **settings), 0)
+        return flip(dw[:: spec.dilation[0], :: spec.dilation[1], None]).astype(problem.out_dtype)
+    w = turn(_stuffed(flip(b[:, :, 0]), (*spec.dilation, 1)), 0)
+    a = plain_x(a) if pass_name == "forward" else plain_dy(a)
+    out = turn(kernels.forward(a, w, dtype=_kernel_dtype(problem), **settings), 1)
+    if pass_name == "forward":
+        out = lax.slice(out, (0,) * 4, out.shape, (1, *spec.stride, 1))
+    elif spec.multiplier > 1:
+        out = out.reshape(*spec.x_shape, spec.multiplier).sum(-1)
+    return out.astype(problem.out_dtype)
+
+
+def _is_tall(spec: ConvSpec) -> bool:
+    """A filter row costs a matrix product however long it is, so a tall filter is turned on its side."""
+    return spec.reach[0] > spec.reach[1]
+
+
+def _kernel_spec(problem: Problem) -> ConvSpec:
+    """The layer that the kernels compute. Strides skip its outputs, and dilation puts zeros between its taps."""
+    spec = problem.spec
+    size, taps, lows = spec.size, spec.reach, tuple(low for low, _ in spec.padding)
+    out_size = tuple((n - 1) * s + 1 for n, s in zip(spec.out_size, spec.stride))
+    if problem.pass_name == "input_grad":
+        size, out_size, lows = out_size, size, tuple(k - 1 - low for k, low in zip(taps, lows))
+    padding = tuple((low, out + k - 1 - n - low) for n, out, k, low in zip(size, out_size, taps, lows))
+    order = slice(None, None, -1 if _is_tall(spec) else 1)
+    return spec.replace(
+        size=size[order],
+        taps=taps[order],
+        padding=padding[order],
+        in_channels=spec.out_channels,
+        groups=spec.out_channels,
+        stride=(1, 1),
+        dilation=(1, 1),
+        flip=False,
+    )
+
+
+def _kernel_dtype(problem: Problem) -> jnp.dtype:
+    """What the forward kernel writes. Sums that are not finished, or wanted wider, are not rounded to half."""
+    unfinished = problem.pass_name == "input_grad" and problem.spec.multiplier > 1
+    return problem.spec.sum_dtype if unfinished or problem.out_dtype.itemsize != 2 else problem.out_dtype
+
+
+def _stuffed(array: jax.Array, steps: tuple[int, ...]) -> jax.Array:
+    """`array` with its cells `steps` apart along each axis, and zeros between them."""
+    return lax.pad(array, jnp.zeros((), array.dtype), [(0, 0, step - 1) for step in steps])

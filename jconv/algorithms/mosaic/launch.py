@@ -1,0 +1,82 @@
+"""What the Mosaic GPU kernels share: the hardware's limits, and launching or interpreting."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jconv import compat
+from jconv.algorithms.protocol import Device, Problem
+
+THREADS = 128  # One warpgroup.
+SMEM_BYTES = 227 * 1024  # Per block, and near enough per multiprocessor, on Hopper.
+BOX_LIMIT = 256  # The most elements that the copy engine (TMA) moves along one axis.
+STRIDE_BYTES = 16  # The copy engine's strides are multiples of this.
+
+_INTERPRETER = threading.Lock()  # Its state is global, and the devices of a mesh call it at the same time.
+
+
+def why_no_kernels(problem: Problem) -> str | None:
+    """What rules out every kernel, whatever the shape. A card that is absent is taken to be able."""
+    device = problem.device
+    if problem.spec.is_symbolic:
+        return "kernels need concrete shapes"
+    if problem.interpret:
+        return None if compat.HAS_GPU_INTERPRETER else "interpreting kernels needs JAX 0.11 or later"
+    if device.platform != "cuda":
+        return f"needs an NVIDIA GPU, and this is a {device.platform}; options(interpret=True) simulates one"
+    if device.compute_capability is not None and device.compute_capability < (9, 0):
+        return "needs compute capability 9.0; this card has {}.{}".format(*device.compute_capability)
+    return None
+
+
+def smem_limit(device: Device) -> int:
+    """The shared memory that one block may have. Cards of compute capability 12, such as GeForce ones, have less."""
+    return 99 * 1024 if (device.compute_capability or (9, 0)) >= (12, 0) else SMEM_BYTES
+
+
+def store_is_flat(box: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether Mosaic takes a box for one run of memory. It then clips a store at the array's end, not on each axis."""
+    return all(n == 1 or math.prod(box[i:]) == math.prod(shape[i:]) for i, n in enumerate(box, 1))
+
+
+def run_kernel(
+    body: Callable[..., None],
+    operands: Sequence[Any],
+    *,
+    out_type: Sequence[Any],
+    interpret: bool,
+    auto_barriers: bool = True,
+    **launch_options: Any,
+) -> Any:
+    """Runs `plgpu.kernel(body, ...)` on the operands.
+
+    The interpreter reads wrongly from negative start indices, so a caller that relies on the copy engine's zero fill
+    must pad the low side itself when interpreting.
+    """
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # Planning on a CPU should not pay for this import.
+
+    # Lane semantics lower unrolled bodies about 30 times faster than the default.
+    # The only approximations in use are those of exp and rsqrt, which are good to about 2 ulp.
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, unsafe_no_auto_barriers=not auto_barriers
+    )
+
+    def kernel(*arrays: Any) -> Any:
+        mode = plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if interpret else None
+        return plgpu.kernel(body, out_type=out_type, compiler_params=params, interpret=mode, **launch_options)(*arrays)
+
+    if not interpret:
+        with compat.from_a_fixed_line():
+            return kernel(*operands)
+    # The interpreter has ordered effects, which a lowering rule cannot add to its program.
+    return jax.pure_callback(lambda *arrays: _interpret(kernel, arrays), out_type, *operands)
+
+
+def _interpret(kernel: Callable[..., Any], arrays: Any) -> Any:
+    with _INTERPRETER, jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(kernel)(*jax.tree.map(lambda a: jnp.asarray(np.asarray(a)), arrays)))

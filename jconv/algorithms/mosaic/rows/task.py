@@ -1,0 +1,113 @@
+"""What one kernel computes, and which arrays it moves for that. They go by the names of `jconv.work`."""
+
+import dataclasses
+import functools
+import math
+from typing import Literal
+
+import numpy as np
+
+from jconv.spec import ConvSpec
+from jconv.work import CHANNELS_OF, ROLE_OF, Fusion
+
+Side = Literal["x", "y"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """The owned activation, the filter gradient, or both. The spec is channels last. A fused gradient owns `x`."""
+
+    spec: ConvSpec
+    owns: Side
+    out_dtype: np.dtype | None  # Of the owned activation; None if it is not computed.
+    filter_grad: bool
+    half_sums: bool = False
+    fusion: Fusion = dataclasses.field(default_factory=Fusion)
+
+    @property
+    def reads(self) -> Side:
+        return "x" if self.owns == "y" else "y"
+
+    @property
+    def convolves(self) -> bool:
+        return self.out_dtype is not None
+
+    @property
+    def sums_per_link(self) -> int:
+        return self.convolves + self.filter_grad
+
+    @functools.cached_property
+    def owned_multiplier(self) -> int:
+        return self.multiplier(self.owns)
+
+    @functools.cached_property
+    def halo_multiplier(self) -> int:
+        return self.multiplier(self.reads)
+
+    def multiplier(self, name: str) -> int:
+        """An array's channels for each channel of `x`."""
+        return 1 if (ROLE_OF.get(name) or CHANNELS_OF[name]) == "x" else self.spec.multiplier
+
+    @functools.cached_property
+    def sizes(self) -> dict[Side, tuple[int, ...]]:
+        return {"x": self.spec.size, "y": self.spec.out_size}
+
+    @functools.cached_property
+    def streams(self) -> tuple[tuple[str, str], ...]:
+        """(use, name) of each array whose rows stream in: as the halo, into the window, or late, for finished rows."""
+        fusion = self.fusion
+        names = {"x": ["x"], "y": ["dy", "gate"] if fusion.activation else ["dy"]}
+        late = ["residual"] * ("residual" in fusion.operands) if self.owns == "y" else ["x"] * fusion.has_prologue
+        uses = {"halo": names[self.reads], "window": names[self.owns] * self.filter_grad, "late": late * self.convolves}
+        return tuple((use, name) for use, its_names in uses.items() for name in its_names)
+
+    @functools.cached_property
+    def vectors(self) -> tuple[str, ...]:
+        return tuple(name for name in self.fusion.operands if name in CHANNELS_OF)
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The arrays that a block loads once."""
+        return ("w",) * self.convolves + self.vectors
+
+    @functools.cached_property
+    def outputs(self) -> tuple[str, ...]:
+        """The arrays whose rows stream out."""
+        if not self.convolves:
+            return ()
+        return ("dx",) if self.owns == "x" else ("y", "z") if "z" in self.fusion.results else ("y",)
+
+    @functools.cached_property
+    def totals(self) -> tuple[str, ...]:
+        """The sums over positions beside the filter gradient. That of the bias is taken along with the filter's."""
+        names = (name for name in self.fusion.results if name in CHANNELS_OF)
+        return tuple(name for name in names if (self.filter_grad if name == "dbias" else self.convolves))
+
+    @functools.cached_property
+    def sum_rows(self) -> int:
+        return self.filter_grad * math.prod(self.spec.taps) + len(self.totals)
+
+    @functools.cached_property
+    def traffic_bytes(self) -> tuple[int, int, int]:
+        """Of the arrays that are read as halos, of the others that are read, and of those that are written."""
+        size = lambda names: (
+            sum(math.prod(self.spec.shape(ROLE_OF[n])) for n in names) * self.spec.compute_dtype.itemsize
+        )
+        halos = {name for use, name in self.streams if use == "halo"}
+        return size(halos), size({name for _, name in self.streams} - halos), size(self.outputs)
+
+    def row_of(self, total: str) -> int:
+        return self.sum_rows - len(self.totals) + self.totals.index(total)
+
+    @functools.cached_property
+    def live_tap(self) -> int | None:
+        """A tap that never meets padding. Its links reach each position of `dy` once, as `dbias` needs."""
+        spec, index = self.spec, []
+        for n, out, k, s, d, (low, _) in zip(
+            spec.size, spec.out_size, spec.taps, spec.stride, spec.dilation, spec.padding
+        ):
+            live = [t for t in range(k) if 0 <= t * d - low < n - (out - 1) * s]
+            if not live:
+                return None
+            index.append(k - 1 - live[0] if spec.flip else live[0])
+        return int(np.ravel_multi_index(index, spec.taps))

@@ -1,0 +1,1 @@
+"""The algorithms that are written in plain JAX, and run on any back end."""

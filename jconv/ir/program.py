@@ -1,0 +1,173 @@
+"""A jaxpr as a flat list of operations, each of which knows where the user wrote it.
+
+`jit` is inlined, so that an analysis sees through `jnp.where` and its like. JAX shares one jaxpr between equal
+calls; here every call has values and ops of its own, which can therefore key a dict.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from jconv import compat
+from jconv.ir import source
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in a program. `constant` holds it if it is a literal, or was closed over (perhaps as a tracer)."""
+
+    aval: Any
+    constant: Any = None
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    """One equation. `parent` is the equation that encloses it, be that an inlined `jit`."""
+
+    eqn: core.JaxprEqn
+    inputs: list[Value]
+    parent: Op | None = None
+    inlined: bool = False
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    bodies: tuple[Body, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @functools.cached_property
+    def own_frames(self) -> tuple[source.Frame, ...]:
+        return source.frames(self.eqn.source_info.traceback)
+
+    @functools.cached_property
+    def frames(self) -> tuple[source.Frame, ...]:
+        """The calls that led here, innermost first."""
+        return self.own_frames + (self.parent.frames if self.parent else ())
+
+    @functools.cached_property
+    def source(self) -> str:
+        """`file:line` in the user's code; in a library's, for a model that is made of stock layers alone."""
+        return str(next((frame for frame in self.frames if frame.is_user), self.frames[0] if self.frames else "?"))
+
+    @functools.cached_property
+    def name_stack(self) -> Any:
+        """JAX's stack of name scopes and transformations, from the outermost program on."""
+        own = self.eqn.source_info.name_stack
+        return self.parent.name_stack + own if self.parent else own
+
+    @functools.cached_property
+    def scopes(self) -> tuple[str, ...]:
+        return tuple(entry.name for entry in self.name_stack.stack if type(entry).__name__ == "Scope")
+
+    @functools.cached_property
+    def is_backward(self) -> bool:
+        """Whether reverse-mode differentiation made this op."""
+        return "transpose(" in str(self.name_stack.extend(""))
+
+    def bind(self, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
+        """Runs the op on `args`, as it was but for `changes` to its parameters."""
+        primitive = self.eqn.primitive
+        results = primitive.bind(*args, **primitive.get_bind_params({**self.params, **changes}))
+        return results if primitive.multiple_results else [results]
+
+    def walk(self) -> Iterator[Op]:
+        """This op, then all the ops inside it."""
+        yield self
+        for body in self.bodies:
+            yield from body.program.walk()
+
+
+class Body(NamedTuple):
+    """A program inside an op. Its inputs are the op's inputs at `operands`; for a `scan`, slices of some."""
+
+    program: Program
+    operands: Sequence[int]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+    @classmethod
+    def from_jaxpr(cls, jaxpr: Any, parent: Op | None = None) -> Program:
+        inputs = [Value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        ops: list[Op] = []
+        return cls(inputs, ops, _append(jaxpr, inputs, parent, ops))
+
+    def producers(self) -> dict[Value, Op]:
+        return {value: op for op in self.ops for value in op.outputs}
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in order, those inside control flow included, but not those of kernels or derivative rules."""
+        for op in self.ops:
+            yield from op.walk()
+
+
+def carries(op: Op) -> range:
+    """Which of a loop's inputs it carries. They come out again as its first outputs."""
+    if op.name == "scan":
+        consts, carried = compat.scan_arity(op.params)
+        return range(consts, consts + carried)
+    if op.name == "while":
+        return range(op.params["cond_nconsts"] + op.params["body_nconsts"], len(op.inputs))
+    return range(0)
+
+
+def _append(closed: Any, inputs: list[Value], parent: Op | None, ops: list[Op]) -> list[Value]:
+    """Appends a jaxpr's equations to `ops`, and returns its outputs."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    values = dict(zip(jaxpr.invars, inputs))
+    values.update((var, Value(var.aval, const)) for var, const in zip(jaxpr.constvars, consts))
+
+    def read(atom: Any) -> Value:
+        return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        op = Op(eqn, [read(atom) for atom in eqn.invars], parent)
+        if (callee := _inlinable(op)) is not None:
+            op.inlined = True
+            op.outputs = _append(callee, op.inputs, op, ops)
+        else:
+            op.outputs = [Value(var.aval) for var in eqn.outvars]
+            op.bodies = tuple(Body(Program.from_jaxpr(inner, op), operands) for inner, operands in _bodies(op))
+            ops.append(op)
+        values.update(zip(eqn.outvars, op.outputs))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _inlinable(op: Op) -> Any:
+    """The jaxpr that `op` calls, if it does nothing else. A `jit` may also place its arguments and results."""
+    if op.name in ("closed_call", "eval_jaxpr"):
+        return op.params.get("call_jaxpr", op.params.get("jaxpr"))
+    if op.name != "jit":
+        return None
+    shardings = (*op.params["in_shardings"], *op.params["out_shardings"])
+    places = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return None if places else op.params["jaxpr"]
+
+
+def _bodies(op: Op) -> list[tuple[Any, Sequence[int]]]:
+    params, every = op.params, range(len(op.inputs))
+    match op.name:
+        case "jit" | "scan" | "remat2" | "shard_map":
+            return [(params["jaxpr"], every)]
+        case "custom_jvp_call" | "custom_vjp_call":
+            return [(params["call_jaxpr"], every)]
+        case "cond":
+            return [(branch, every[1:]) for branch in params["branches"]]
+        case "while":
+            split = params["cond_nconsts"]
+            return [(params["body_jaxpr"], every[split:]), (params["cond_jaxpr"], [*every[:split], *carries(op)])]
+    return []

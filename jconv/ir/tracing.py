@@ -1,0 +1,113 @@
+"""From a Python function to a program, to inspect it or to run it rewritten."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from jconv import primitives
+from jconv.ir import calls
+from jconv.ir.program import Program, Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Traced(NamedTuple):
+    """A call as a program from `call.arrays` to the arrays of a `calls.Result` with this `skeleton`."""
+
+    call: calls.Call
+    program: Program
+    skeleton: calls.Skeleton
+
+
+def trace(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Traced:
+    """Traces `f` on arrays or `ShapeDtypeStruct`s. Nothing runs, and no argument changes. Nothing is fused.
+
+    >>> [op.name for op in trace(lambda x: jnp.sin(x) * 2, [jnp.ones(3)]).program.walk()]
+    ['sin', 'mul']
+    """
+    check_callable(f)
+    call = calls.Call(f, args, kwargs or {})
+    return Traced(call, *_trace(call.skeleton, call.arrays, composed=True))
+
+
+def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence[Any]], composed: bool = False) -> F:
+    """`f`, with its program run by `run(program, arrays, call)`. With `composed`, nothing in that program is fused.
+
+    The result is jitted, for `jit`'s cache: it knows every setting that a trace depends on. Without it, each call
+    would rebuild the loops in `f`, and compile them again.
+    """
+    check_callable(f)
+
+    def staged(current: _Current, arrays: list[Any]) -> calls.Result:
+        current.call.warn_of_hidden_arrays()
+        program, skeleton = _trace(current.skeleton, arrays, composed)
+        return calls.Result(list(run(program, arrays, current.call)), skeleton)
+
+    staged.__name__ = getattr(f, "__name__", type(f).__name__)
+    jitted = jax.jit(staged, static_argnums=0)
+
+    @functools.wraps(f, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = calls.Call(f, args, kwargs)
+        current = _Current(call)
+        try:
+            return call.finish(jitted(current, call.arrays))
+        finally:
+            del current.call  # The cache keeps its key, which must not keep the arguments alive.
+
+    return wrapper  # type: ignore[return-value]
+
+
+class _Current:
+    """A cache key that equals others by skeleton, and lends its call to the trace on a miss."""
+
+    def __init__(self, call: calls.Call) -> None:
+        self.call, self.skeleton = call, call.skeleton
+
+    def __hash__(self) -> int:
+        return hash(self.skeleton)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Current) and self.skeleton == other.skeleton
+
+
+def _trace(skeleton: calls.Skeleton, arrays: Sequence[Any], composed: bool) -> tuple[Program, calls.Skeleton]:
+    with primitives.composed(composed or primitives.composed.value):
+        jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*arrays)
+    program = Program.from_jaxpr(jaxpr)
+    kept, skeleton = calls.without_round_trips(skeleton, result.skeleton, _sources(program))
+    return Program(program.inputs, program.ops, [program.outputs[i] for i in kept]), skeleton
+
+
+def _sources(program: Program) -> list[int | None]:
+    """For each output, the input that it merely passes on."""
+    found: dict[Value, int | None] = {value: i for i, value in enumerate(program.inputs)}
+    for op in program.ops:
+        if op.name == "remat2":
+            passed = zip(op.outputs, _sources(op.bodies[0].program))
+            found.update((value, found.get(op.inputs[i])) for value, i in passed if i is not None)
+    return [found.get(value) for value in program.outputs]
+
+
+def takes_no_keywords_for_f(function: F) -> F:
+    """For a `function(f, *args, ...)` whose keywords are its own: answers any other with the way to pass it to `f`."""
+    known = [name for name, p in inspect.signature(function).parameters.items() if p.kind is not p.VAR_POSITIONAL]
+
+    @functools.wraps(function)
+    def checking(*args: Any, **keywords: Any) -> Any:
+        for keyword in keywords.keys() - known:
+            raise TypeError(
+                f"{function.__name__} has no keyword {keyword!r}; it takes {', '.join(known[1:])}. "
+                f"If it is meant for f, pass functools.partial(f, {keyword}=...)"
+            )
+        return function(*args, **keywords)
+
+    return checking  # type: ignore[return-value]
+
+
+def check_callable(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"f must be a function, but is a {type(f).__name__}; pass the function, not its result")

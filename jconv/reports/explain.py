@@ -1,0 +1,123 @@
+"""The choice of algorithm for every convolution of a function."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jconv import tables
+from jconv.errors import UnsupportedError, by
+from jconv.ir import source, tracing
+from jconv.reports import sites
+from jconv.reports.plan import PassPlan, pass_plans
+from jconv.spec import ConvSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """One row of `explain`.
+
+    Attributes:
+      op: "forward", "input_grad" or "filter_grad".
+      source: `file:line` in the user's code.
+      algorithm: the name of what computes it.
+      reason: why that one.
+      layer: its shapes and dtype, in a few words.
+      workspace_bytes: the scratch memory that it takes on each device.
+      rejected: for each other algorithm, why not.
+      fused: the steps that its kernel computes, in order, as in `("input_bias", "relu", "conv", "moments")`. Empty if
+        it computes the convolution alone.
+    """
+
+    op: str
+    source: str
+    algorithm: str
+    reason: str
+    layer: str
+    workspace_bytes: int
+    rejected: dict[str, str] = dataclasses.field(hash=False)
+    fused: tuple[str, ...] = ()
+
+
+class Explanation(tables.Rows[Convolution]):
+    """A sequence of `Convolution`s that prints as a table."""
+
+    header = ("op", "layer", "source", "algorithm", "why")
+    summary = ("op", "algorithm", "why")
+
+    @functools.cached_property
+    def _footnotes(self) -> dict[str, str]:
+        """Reasons are sentences, and few. Numbering them keeps each row on one line."""
+        commonest = collections.Counter(map(_gist, self)).most_common()
+        return {reason: f"[{i}]" for i, (reason, _) in enumerate(commonest, 1)}
+
+    def cells(self, row: Convolution) -> Sequence[str]:
+        return row.op, row.layer, source.shorten(row.source), row.algorithm, self._footnotes[_gist(row)]
+
+    def notes(self) -> Sequence[str]:
+        return [f"{mark} {reason}" for reason, mark in self._footnotes.items()] or ["No convolutions."]
+
+
+@tracing.takes_no_keywords_for_f
+def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
+    """Lists the convolutions of `f(*args)`, each with the algorithm that it will be compiled to. Runs nothing.
+
+    Pass `jax.grad(f)`, or the whole training step, to see the backward passes too.
+
+    Args:
+      f: any function that JAX can trace. Its lax convolutions stay XLA's unless it is wrapped in `accelerate` or
+        `precision.autocast`, and their rows say so.
+      *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
+      platform: "cpu", "cuda" or "tpu", to plan for other hardware than the arguments'. It need not be present.
+
+    Returns:
+      Rows with `.op`, `.source`, `.algorithm`, `.reason`, `.layer`, `.workspace_bytes`, `.rejected` and `.fused`. They
+      print as a table, or as a summary if there are many.
+
+    >>> layer = lambda x, w: jconv.conv(x, w, algorithm="matmul")
+    >>> [(row.op, row.algorithm) for row in jconv.explain(layer, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))]
+    [('forward', 'matmul')]
+    """
+    plans_for, rows = functools.cache(_plans), []
+    for site in sites.of_call(f, args, platform):
+        ops = [request.problem.pass_name for request in site.requests] or ["forward"]
+        for op, plan in zip(ops, plans_for(dataclasses.replace(site, source=""))):
+            layer = "" if site.spec is None else in_brief(site.spec)
+            choice = plan.algorithm, plan.reason, layer, plan.workspace_bytes, plan.rejected, plan.fused
+            rows.append(Convolution(op, site.source, *choice))
+    return Explanation(rows)
+
+
+def in_brief(spec: ConvSpec) -> str:
+    """As in "f16 8x56x56x96 dw7x7/2": the input channels last, the taps, and the stride."""
+    dtype = spec.compute_dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+    kind = "" if spec.groups == 1 else "dw" if spec.is_depthwise else f"g{spec.groups}:"
+    stride = "" if max(spec.stride) == 1 else f"/{by(spec.stride[:1] if len(set(spec.stride)) == 1 else spec.stride)}"
+    return f"{dtype} {by((spec.batch, *spec.size, spec.in_channels))} {kind}{by(spec.taps)}{stride}"
+
+
+def _plans(site: sites.Site) -> list[PassPlan]:
+    if not site.requests:
+        return [PassPlan("xla", 0, {}, "only lax computes this kind of convolution")]
+    try:
+        plans = pass_plans(site.requests)
+    except UnsupportedError as error:
+        if site.routed and site.used:
+            raise
+        plans = [PassPlan("none", 0, {}, str(error))] * len(site.requests)
+    if not site.routed:
+        advice = "a lax convolution, which jconv does not see; jconv.accelerate would use"
+        plans = [PassPlan("xla", 0, {}, f"{advice} {plan.algorithm}") for plan in plans]
+    if not site.used:
+        unused = "nothing uses its result, so it is not compiled"
+        return [dataclasses.replace(plan, reason=unused, fused=()) for plan in plans]
+    if site.fusion and site.fusion.steps != ["conv"] and not plans[0].fused:
+        apart = f"no kernel here fuses {' > '.join(site.fusion.steps)}, so the steps around it are left to XLA"
+        return [dataclasses.replace(plan, reason=f"{plan.reason}; {apart}") for plan in plans]
+    return plans
+
+
+def _gist(row: Convolution) -> str:
+    """The reason without its measured time, which differs from row to row."""
+    return "; ".join("tuned" if part.startswith("tuned:") else part for part in row.reason.split("; "))

@@ -1,0 +1,113 @@
+"""The choice of algorithm for one layer, with the reason against each other."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jconv import primitives, tables
+from jconv.ir.program import Op, Program
+from jconv.ops.conv import conv
+from jconv.planning import planner
+from jconv.planning.candidates import Request
+from jconv.primitives.requests import requests
+from jconv.reports import sites
+from jconv.spec import PASSES
+
+
+@dataclasses.dataclass(frozen=True)
+class PassPlan:
+    """How one pass will run.
+
+    Attributes:
+      algorithm: its name, or "none" for an empty convolution.
+      workspace_bytes: the scratch memory that it takes on each device.
+      rejected: for each other algorithm, why not.
+      reason: why this one.
+      config: its tile sizes, if it has any.
+      fused: the steps that its kernel computes, as in `("conv", "bias")`. Empty if it computes the convolution alone.
+    """
+
+    algorithm: str
+    workspace_bytes: int
+    rejected: dict[str, str] = dataclasses.field(hash=False)
+    reason: str
+    config: Hashable = None
+    fused: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(tables.Printable):
+    """How a layer's three passes will run. It prints as a table."""
+
+    forward: PassPlan
+    input_grad: PassPlan
+    filter_grad: PassPlan
+
+    def table(self) -> tables.Table:
+        rows: list[tuple[str, ...]] = []
+        for name in PASSES:
+            chosen: PassPlan = getattr(self, name)
+            rows.append((name, chosen.algorithm, tables.format_bytes(chosen.workspace_bytes), chosen.reason))
+            rows += [("", f"not {other}", "", why) for other, why in chosen.rejected.items()]
+        return tables.Table(("pass", "algorithm", "workspace", "reason"), rows)
+
+
+def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **keywords: Any) -> Plan:
+    """Says how `conv(x, w, bias, **keywords)` and its gradients will run under the present options. Runs nothing.
+
+    The gradients are planned as training takes them: both at once. A named algorithm that cannot run a pass raises
+    `UnsupportedError`, as it would in `conv`.
+
+    Args:
+      x, w, bias: arrays or `jax.ShapeDtypeStruct`s, shaped as for `conv`, and perhaps sharded.
+      platform: "cpu", "cuda" or "tpu", to plan for other hardware than the operands'. It need not be present.
+      **keywords: `conv`'s.
+
+    >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float16"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float16")
+    >>> forward = jconv.plan(x, w, padding="SAME").forward
+    >>> forward.algorithm, forward.rejected["shifts"]
+    ('xla', 'it takes depthwise layers only, and this one has 64 inputs per group')
+    """
+    if callable(x):
+        raise TypeError("plan takes one layer's x and w; for a function's convolutions, call explain(f, *args)")
+    if tuple in (type(x), type(w)):
+        raise TypeError("plan needs dtypes as well as shapes; pass arrays, or jax.ShapeDtypeStruct(shape, dtype)")
+    closed, device, count = sites.trace(lambda *operands: conv(*operands, **keywords), (x, w, bias), platform)
+    (op,) = (op for op in Program.from_jaxpr(closed).walk() if "spec" in op.params)
+    if op.eqn.primitive is primitives.fused_p:
+        found = sites.of_program(_with_gradients(op), device, count)
+        return Plan(*(plan for site in found for plan in pass_plans(site.requests)))
+    operands, spec = [value.aval for value in op.inputs], op.params["spec"]
+    # The gradients of integers exist only as `conv_input_grad` and `conv_filter_grad`, which return their sums.
+    differentiated = [a if jnp.issubdtype(a.dtype, jnp.floating) else a.update(dtype=spec.sum_dtype) for a in operands]
+    forward = requests(primitives.forward_p, operands, op.params, device, count)
+    gradients = requests(primitives.both_grads_p, [*differentiated, op.outputs[0].aval], op.params, device, count)
+    return Plan(*pass_plans(forward), *pass_plans(gradients))
+
+
+def pass_plans(asked: Sequence[Request]) -> list[PassPlan]:
+    if asked[0].problem.spec.is_empty:
+        return [PassPlan("none", 0, {}, "an empty convolution gives zeros") for _ in asked]
+    return [
+        PassPlan(
+            algorithm=choice.candidate.algorithm,
+            workspace_bytes=choice.workspace_bytes,
+            rejected=planner.rejected(choice),
+            reason=planner.reason(choice),
+            config=choice.candidate.config,
+            fused=tuple(fusion.steps) if (fusion := choice.candidate.fusion) else (),
+        )
+        for choice in planner.decide(asked)
+    ]
+
+
+def _with_gradients(op: Op) -> Program:
+    def both(*operands: jax.Array) -> Any:
+        results, pull_back = jax.vjp(lambda *arrays: op.eqn.primitive.bind(*arrays, **op.params), *operands)
+        return results, pull_back(results)
+
+    with op.eqn.ctx.manager:
+        return Program.from_jaxpr(jax.make_jaxpr(both)(*(value.aval for value in op.inputs)))

@@ -1,0 +1,133 @@
+"""Measuring the algorithms for every convolution of a function."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from jconv import tables
+from jconv.ir import source, tracing
+from jconv.planning import options, planner
+from jconv.planning.candidates import Candidate
+from jconv.planning.tuning import cache, tuner
+from jconv.reports import sites
+from jconv.reports.explain import in_brief
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One algorithm with one tiling. It has either a `time_us` or a `failure`."""
+
+    op: str
+    algorithm: str
+    config: Hashable
+    time_us: float | None
+    failure: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """One row of `tune`.
+
+    Attributes:
+      op: "forward", "input_grad", "filter_grad", or "both_grads" for two that may share a kernel.
+      source: `file:line` of the first such convolution in the user's code.
+      layer: its shapes and dtype, in a few words.
+      algorithm: the winner; for two gradients that go different ways, as in "xla+shifts".
+      time_us: the winner's time, or None if nothing could be measured.
+      heuristic_time_us: that of the choice without tuning.
+      trials: all that was measured.
+      fused: the steps that were timed with it, as in `explain`.
+    """
+
+    op: str
+    source: str
+    layer: str
+    algorithm: str
+    time_us: float | None
+    heuristic_time_us: float | None
+    trials: tuple[Trial, ...]
+    fused: tuple[str, ...] = ()
+
+
+class Timings(tables.Rows[Tuned]):
+    """A sequence of `Tuned` that prints as a table."""
+
+    header = ("op", "layer", "algorithm", "µs", "untuned", "source")
+    summary = ("op", "algorithm")
+
+    def cells(self, row: Tuned) -> Sequence[str]:
+        times = ("-" if time_us is None else f"{time_us:.1f}" for time_us in (row.time_us, row.heuristic_time_us))
+        algorithm = f"{row.algorithm}, fused" if row.fused else row.algorithm
+        return row.op, row.layer, algorithm, *times, source.shorten(row.source)
+
+    def notes(self) -> Sequence[str]:
+        failures = [f"Skipped {t.algorithm}: {t.failure}" for row in self for t in row.trials if t.failure]
+        return list(dict.fromkeys(failures))[: tables.MOST_ROWS] if self else ["No convolutions to tune."]
+
+
+@tracing.takes_no_keywords_for_f
+def tune(f: Callable[..., Any], *args: Any, reuse: bool = False) -> Timings:
+    """Measures algorithms and tile sizes for each convolution of `f(*args)`, and stores the results in the cache.
+
+    Jitted functions use the winners from their next call on. `f` itself never runs: candidates run on random operands,
+    and one whose result differs from XLA's cannot win. The promising ones are measured, or all of them under
+    `options(tuning="exhaustive")`. In a distributed run every process must call this, with the same `f`.
+
+    Args:
+      f: any function that JAX can trace. Pass `jax.grad(f)`, or the training step, to tune the backward passes too.
+        Its lax convolutions are tuned as `accelerate` would run them.
+      *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
+      reuse: measure only what the cache does not hold yet.
+
+    Returns:
+      A row for each distinct convolution, with `.op`, `.source`, `.algorithm`, `.time_us`, `.heuristic_time_us`,
+      `.trials` and `.fused`. They print as a table.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder, jconv.options(cache_dir=folder):
+    ...     (row,) = jconv.tune(jconv.conv, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))
+    >>> row.time_us <= row.heuristic_time_us
+    True
+    """
+    distinct: dict[Any, sites.Site] = {}
+    for site in sites.of_call(f, args):
+        if site.used and site.requests and site.requests[0].is_measurable:
+            distinct.setdefault(site.requests, site)
+    if any(o.tuning == "heuristic" for o in (options.current(), *(requests[0].options for requests in distinct))):
+        raise ValueError(
+            "tune stores measurements, which options(tuning='heuristic') never reads or writes; "
+            "call it under another tuning mode"
+        )
+    tuner.tune(list(distinct), reuse=reuse)
+    return Timings(map(_row, distinct.values()))
+
+
+def _row(site: sites.Site) -> Tuned:
+    requests = site.requests
+    results = {c: cache.lookup(c.problems, requests[0].options).get(c.label) for c in tuner.rivals(requests)}
+    winners = {choice.candidate: choice.time_us for choice in planner.decide(requests)}
+    guesses = {choice.candidate for choice in planner.untuned(requests)}
+    trials = [
+        Trial(_op(c), c.algorithm, c.config, *((None, result) if isinstance(result, str) else (result, None)))
+        for c, result in results.items()
+        if result is not None
+    ]
+    return Tuned(
+        op="both_grads" if len(requests) == 2 else requests[0].problem.pass_name,
+        source=site.source,
+        layer=in_brief(requests[0].problem.spec),
+        algorithm="+".join(dict.fromkeys(winner.algorithm for winner in winners)),
+        time_us=_total(list(winners.values())),
+        heuristic_time_us=_total([results[guess] for guess in guesses]),
+        trials=tuple(trials),
+        fused=tuple(fusion.steps) if (fusion := next(iter(winners)).fusion) else (),
+    )
+
+
+def _op(candidate: Candidate) -> str:
+    return "both_grads" if candidate.is_joint else candidate.problems[0].pass_name
+
+
+def _total(results: Sequence[float | str | None]) -> float | None:
+    times = [result for result in results if isinstance(result, float)]
+    return sum(times) if len(times) == len(results) else None

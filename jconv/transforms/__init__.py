@@ -1,0 +1,1 @@
+"""Functions from a function to a faster one with the same meaning."""

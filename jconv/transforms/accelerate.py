@@ -1,0 +1,45 @@
+"""Routes the convolutions of an unchanged function to jconv."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from jconv import primitives
+from jconv.ir import tracing
+from jconv.ir.interpreter import Interpreter, Rule
+from jconv.ir.program import Op, Program
+from jconv.ops import lax_conv
+from jconv.transforms.fusion import driver
+
+
+def accelerate(f: tracing.F) -> tracing.F:
+    """`f`, with every lax convolution, forward or backward, on jconv's algorithms. No dtype changes.
+
+    The norms, biases and activations around a depthwise convolution are fused into its kernel; `explain` shows which.
+
+    `f` may be a model, a loss, a gradient or a whole training step, with any control flow and custom derivatives
+    inside. Only the arrays among its arguments are traced, and updates to Flax NNX modules among them survive.
+    As under `jax.jit`, `f` is traced once for each kind of arguments, so what it closes over must not change.
+
+    >>> def layer(x, w):
+    ...     return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4)
+    >>> jconv.accelerate(layer)(jnp.ones((1, 4, 8, 8)), jnp.ones((4, 1, 3, 3))).shape
+    (1, 4, 8, 8)
+    """
+    return tracing.rewritten(f, lambda program, arrays, _: Accelerator().run(program, arrays))
+
+
+def _route(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    return [lax_conv.route(args[0], args[1], op.params)]
+
+
+class Router(Interpreter):
+    rules: ClassVar[Mapping[str, Rule]] = {"conv_general_dilated": _route}
+
+
+class Accelerator(Router):
+    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        return super().run(driver.fuse(program), args)
+
+    def enters(self, op: Op) -> bool:
+        ours = (primitives.forward_p, primitives.fused_p)
+        return super().enters(op) or any(inner.eqn.primitive in ours for inner in op.walk())

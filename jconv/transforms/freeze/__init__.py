@@ -1,0 +1,1 @@
+"""`freeze`, and the passes that it runs."""

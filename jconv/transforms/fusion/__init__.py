@@ -1,0 +1,1 @@
+"""The fusion pass: `driver` applies a table of patterns to a program."""

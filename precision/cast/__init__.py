@@ -1,0 +1,1 @@
+"""Which op gets which dtype, and carrying that out."""

@@ -1,0 +1,228 @@
+"""Runs a program as it was painted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jconv import primitives
+from jconv.ir import spellings
+from jconv.ir.interpreter import Interpreter, Rule, located
+from jconv.ir.program import Op, Program, Value
+from jconv.ops import lax_conv
+from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.transforms.accelerate import Router
+from precision.cast import erfc, painted_dtypes, rematerialisation
+from precision.cast.painting import Colour, Painting, is_float32, paint
+from precision.pins import Pins
+from precision.policy import PRODUCTS
+
+_BROADCASTING = frozenset(["add", "add_any", "sub", "max", "min", "clamp"])
+
+Held = tuple[Value, bool]
+"""A value, and whether in half."""
+
+
+class Caster(Interpreter):
+    """Holds each value in the dtype that it was painted, and casts it where an op wants the other."""
+
+    def __init__(self, painting: Painting, recompute: bool = True) -> None:
+        self._painting, self._half, self._recompute = painting, painting.policy.dtype, recompute
+
+    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        painting = self._painting
+        arrays = {(value, painting.is_half(value)): arg for value, arg in zip(program.inputs, args)}
+        outputs = list(zip(program.outputs, painting.returns.get(program, [False] * len(program.outputs))))
+        # A program that has been differentiated already has chosen what it saves.
+        if not self._recompute or any(op.is_backward for op in program.ops):
+            self._run_ops(program.ops, arrays)
+            return [self._read(arrays, *held) for held in outputs]
+
+        runs = list(rematerialisation.split(painted_dtypes.fused(program, painting), painting))
+        last_read = {held: i for i, (ops, _) in enumerate(runs) for held in self._sources(ops)}
+        last_read.update(dict.fromkeys((self._source(*held) for held in outputs), len(runs)))
+        for i, (ops, recomputed) in enumerate(runs):
+            if recomputed:
+                made = [(value, half) for op in ops for value in op.outputs for half in (False, True)]
+                self._run_recomputed(ops, arrays, [held for held in made if last_read.get(held, i) > i])
+            else:
+                self._run_ops(ops, arrays)
+        return [self._read(arrays, *held) for held in outputs]
+
+    def _run_recomputed(self, ops: Sequence[Op], arrays: dict[Held, Any], results: Sequence[Held]) -> None:
+        made = {value for op in ops for value in op.outputs}
+        operands = [held for held in self._sources(ops) if held[0] not in made and held[0].constant is None]
+
+        def region(*args: Any) -> list[Any]:
+            inner = dict(zip(operands, args))
+            self._run_ops(ops, inner)
+            return [self._read(inner, *held) for held in results]
+
+        recomputing = jax.checkpoint(
+            region, policy=rematerialisation.saving_statistics(ops), prevent_cse=rematerialisation.is_costly(ops)
+        )
+        arrays.update(zip(results, recomputing(*(self._read(arrays, *held) for held in operands))))
+
+    def _run_ops(self, ops: Iterable[Op], arrays: dict[Held, Any]) -> None:
+        for op in ops:
+            with located(op):
+                self._run_op(op, arrays)
+
+    def _run_op(self, op: Op, arrays: dict[Held, Any]) -> None:
+        args = [self._operand(arrays, op, i) for i in range(len(op.inputs))]
+        for value, result in zip(op.outputs, self.apply(op, args)):
+            half = self._painting.is_half(value)
+            arrays[value, half] = _cast(result, self._half) if half else result
+        if op.name == "convert_element_type" and op.inputs[0].aval.dtype == self._half and is_float32(op.outputs[0]):
+            arrays[op.outputs[0], True] = args[0]
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        choice = self._painting.choices[op]
+        if op.bodies and op.bodies[0].program in self._painting.returns:
+            if self._recompute and (relu := spellings.stock_relu(op)):
+                return [_cast(relu(args[0]), *self.result_dtypes(op))]
+            return super().apply(op, args) if self.enters(op) else op.bind(args)
+        if not choice.half:
+            return self._in_float32(op, args)
+        if op.name in PRODUCTS:
+            out_dtypes = [self._half if self._painting.is_half(value) else jnp.float32 for value in op.outputs]
+            return _HALF_PRODUCTS.get(op.name, _jconv_product)(op, args, self._half, out_dtypes)
+        if op.name == "convert_element_type":
+            return args
+        return op.bind(args, **({"out_dtype": None} if op.params.get("out_dtype") else {}))
+
+    def _in_float32(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if not any(inner in self._painting.kept for inner in op.walk()):
+            is_free = op.name == "erfc" and is_float32(op.inputs[0]) and FULL_PRECISION_SCOPE not in op.scopes
+            if is_free and op.inputs[0] in self._painting.activations:
+                return [erfc.erfc(args[0])]
+            return Router().apply(op, args)
+        # The scope tells an autocast around this one that the op is pinned.
+        with jax.named_scope(FULL_PRECISION_SCOPE):
+            return Exact().apply(op, args)
+
+    def enters(self, op: Op) -> bool:
+        return any(
+            inner.name in PRODUCTS
+            or inner.name == "custom_vjp_call"
+            or inner in self._painting.kept
+            or self._painting.touches_half(inner)
+            for inner in op.walk()
+        )
+
+    def result_dtypes(self, op: Op) -> list[Any]:
+        halves = self._painting.returns[op.bodies[0].program]
+        return [self._half if half else value.aval.dtype for value, half in zip(op.outputs, halves)]
+
+    def run_rule(self, program: Program, args: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+        policy = self._painting.policy
+        # What else arrives in float32 may be a residual of any range.
+        colours = [Colour.HALF if jax.typeof(arg).dtype == self._half else Colour.WIDE for arg in args]
+        exact = [dtype is not None and dtype == jnp.float32 for dtype in dtypes]
+        painting = paint(program, policy, Pins(program).kept(policy), colours, exact)
+        painting.returns[program] = tuple(
+            half if dtype is None else is_float32(value) and dtype == self._half
+            for value, dtype, half in zip(program.outputs, dtypes, painting.returns[program])
+        )
+        return Caster(painting, recompute=False).run(program, args)
+
+    def _wants_half(self, op: Op, index: int) -> bool:
+        choice, value = self._painting.choices[op], op.inputs[index]
+        if choice.half and not self._painting.computes_in_half(op):
+            return False
+        # jconv rounds a filter itself, and then sums and returns its gradient in float32.
+        is_filter = op.name in _FILTER_OPERANDS and index in _FILTER_OPERANDS[op.name]
+        return choice.reads[index] and not (is_filter and value not in self._painting.activations)
+
+    def _operand(self, arrays: dict[Held, Any], op: Op, index: int) -> Any:
+        value, half = op.inputs[index], self._wants_half(op, index)
+        if half and op.name in _BROADCASTING and self._painting.colours[value] is not Colour.CONSTANT:
+            whole = op.outputs[0].aval
+            if value.aval.shape != whole.shape:
+                # Broadcast first, so that a bias's gradient is summed in float32.
+                return _cast(_broadcast(self._read(arrays, value, False), whole), self._half)
+        return self._read(arrays, value, half)
+
+    def _read(self, arrays: dict[Held, Any], value: Value, half: bool) -> Any:
+        if (value, half) in arrays:
+            return arrays[value, half]
+        if value.constant is not None:
+            return _cast(value.constant, self._half) if half else value.constant
+        array = _cast(arrays[value, not half], self._half if half else jnp.float32)
+        # A weight is cast for each use, and XLA merges the casts: shared, its gradients would be added up in half.
+        if not half or value in self._painting.activations:
+            arrays[value, half] = array
+        return array
+
+    def _source(self, value: Value, half: bool) -> Held:
+        """The held of `value` that must be at hand to read it."""
+        return value, self._painting.is_half(value) or (half and value in self._painting.activations)
+
+    def _sources(self, ops: Iterable[Op]) -> list[Held]:
+        found = (self._source(value, self._wants_half(op, i)) for op in ops for i, value in enumerate(op.inputs))
+        return list(dict.fromkeys(found))
+
+
+_FILTER_OPERANDS = {
+    "conv_general_dilated": (1,),
+    primitives.forward_p.name: (1,),
+    primitives.input_grad_p.name: (1,),
+    primitives.tangent_p.name: (1, 3),
+    primitives.both_grads_p.name: (1,),
+}
+
+
+def _dot(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
+    return op.bind(args, precision=None, preferred_element_type=jnp.dtype(out_dtypes[0]))
+
+
+def _lax_convolution(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
+    params = op.params | {"precision": None, "preferred_element_type": None}
+    return [lax_conv.route(args[0], args[1], params, compute_dtype=half, out_dtype=out_dtypes[0])]
+
+
+def _jconv_product(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
+    spec = op.params["spec"].replace(compute_dtype=half, precision=lax.Precision.DEFAULT)
+    if "out_dtype" in op.params:
+        return op.bind(args, spec=spec, out_dtype=jnp.dtype(out_dtypes[0]))
+    # Both gradients at once, each of which has its operand's dtype.
+    return op.bind([*map(_cast, args[:2], out_dtypes), *args[2:]], spec=spec)
+
+
+_HALF_PRODUCTS = {"dot_general": _dot, "conv_general_dilated": _lax_convolution}
+
+
+def at_highest_precision(op: Op) -> dict[str, Any]:
+    """The parameters that keep a float32 product from being computed in TF32, as NVIDIA cards do by default."""
+    if "spec" in op.params:
+        return {"spec": op.params["spec"].replace(precision=lax.Precision.HIGHEST)}
+    return {"precision": (lax.Precision.HIGHEST,) * 2}
+
+
+def _exact_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    changes = at_highest_precision(op) if all(map(is_float32, op.inputs)) else {}
+    if op.name == "conv_general_dilated":
+        return [lax_conv.route(args[0], args[1], op.params | changes)]
+    return op.bind(args, **changes)
+
+
+class Exact(Interpreter):
+    """Runs pinned ops."""
+
+    rules: ClassVar[Mapping[str, Rule]] = dict.fromkeys(PRODUCTS, _exact_product)
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    if not isinstance(array, jax.Array) and np.ndim(array) == 0:
+        return np.asarray(array, dtype)
+    return array if array.dtype == dtype else lax.convert_element_type(jnp.asarray(array), dtype)
+
+
+def _broadcast(array: Any, aval: Any) -> Any:
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return lax.broadcast_in_dim(array, aval.shape, range(np.ndim(array)), out_sharding=sharding)

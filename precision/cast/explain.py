@@ -1,0 +1,84 @@
+"""`explain`: the dtype of every op under autocast, and why."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jconv import tables
+from jconv.ir import source, tracing
+from jconv.ir.program import Op, Program
+from precision.cast.autocast import paint_call, unwrapped
+from precision.cast.painting import Painting
+from precision.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One op: its primitive, its `file:line` in the user's code, its dtypes under autocast, and the reason for them."""
+
+    op: str
+    source: str
+    compute_dtype: np.dtype
+    out_dtype: np.dtype
+    reason: str
+
+
+class Explanation(tables.Rows[Row]):
+    """A sequence of `Row`s that prints as a table."""
+
+    header = ("op", "source", "computes", "gives", "why")
+    summary = ("op", "computes", "why")
+
+    def cells(self, row: Row) -> Sequence[str]:
+        return row.op, source.shorten(row.source), row.compute_dtype.name, row.out_dtype.name, row.reason
+
+
+@tracing.takes_no_keywords_for_f
+def explain(
+    f: Callable[..., Any], *args: Any, policy: Policy | None = None, dtype: DTypeLike | None = None
+) -> Explanation:
+    """Lists the ops of `f(*args)` in order, each with the dtypes that `autocast` gives it. Runs nothing.
+
+    Args:
+      f: any function that `autocast` takes.
+      *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
+      policy, dtype: as for `autocast`.
+
+    Returns:
+      Rows with `.op`, `.source`, `.compute_dtype`, `.out_dtype` and `.reason`. They print as a table, or as a summary
+      if there are many. Control flow has no row; the ops inside it have.
+
+    >>> rows = precision.explain(lambda w, x: jnp.exp(x @ w), jnp.eye(2), jnp.ones((3, 2)))
+    >>> [(row.op, row.compute_dtype.name) for row in rows]
+    [('dot_general', 'float16'), ('exp', 'float32')]
+    """
+    f, policy = unwrapped(f, policy, dtype)
+    traced = tracing.trace(f, args)
+    return Explanation(_rows(traced.program, paint_call(traced.program, traced.call, policy)))
+
+
+def _rows(program: Program, painting: Painting, held: str | None = None) -> Iterator[Row]:
+    for op in program.ops:
+        reason = held or painting.choices[op].reason
+        for body in op.bodies:
+            yield from _rows(body.program, painting, None if body.program in painting.returns else reason)
+        if not op.bodies and op.outputs:
+            half = painting.policy.dtype
+            computes = half if not held and painting.computes_in_half(op) else _own_dtype(op)
+            gives = half if painting.is_half(op.outputs[0]) else _dtype(op.outputs[0].aval)
+            yield Row(op.name, op.source, computes, gives, reason)
+
+
+def _own_dtype(op: Op) -> np.dtype:
+    if "spec" in op.params:
+        return op.params["spec"].compute_dtype
+    # The last operand is never the condition of a selection; the first is never the index of a slice.
+    operands = op.inputs[-1:] if op.name == "select_n" else op.inputs
+    return _dtype((operands or op.outputs)[0].aval)
+
+
+def _dtype(aval: Any) -> np.dtype:
+    return getattr(aval, "dtype", np.dtype("void"))  # A token has none.

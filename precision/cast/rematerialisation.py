@@ -1,0 +1,77 @@
+"""Finds the stretches of float32 arithmetic between half ops: norms, activation functions, softmax.
+
+Differentiated as it stands, such a stretch saves several float32 arrays as large as its half input. Under
+`jax.checkpoint` it saves that input alone, and the backward pass recomputes the rest in registers, in the kernel that
+needs it. Statistics are saved, since to recompute them would take another pass over memory.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jconv.ir.program import Op, Program
+from precision.cast.painting import Painting, is_float32
+from precision.policy import Policy
+
+_REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"])
+_NEVER_REPEATED = frozenset(["cumlogsumexp", "cumprod", "cumsum", "name", "reduce_window_sum", "scatter-add"])
+_CHEAP = (
+    Policy().infer | Policy().clear | Policy().deny | {"convert_element_type", "pvary", "and", "or"}
+) - _NEVER_REPEATED
+_TRANSCENDENTAL = (Policy().deny & _CHEAP) - _REDUCTIONS - {"integer_pow", "square"}
+_GROWING = frozenset(["broadcast_in_dim", "concatenate", "pad", "stack"])
+
+
+def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool]]:
+    """Cuts `program` into runs of ops, and says of each whether it should be recomputed."""
+
+    def is_cheap(op: Op) -> bool:
+        return not op.eqn.effects and all(
+            inner.name in _CHEAP or inner.name == "custom_jvp_call" for inner in op.walk()
+        )
+
+    def saves_float32(op: Op) -> bool:
+        linear = op.name in ("add", "sub") or op.name in painting.policy.clear or op.bodies
+        reads = painting.choices[op].reads if op in painting.choices else ()
+        floats = [read for value, read in zip(op.inputs, reads) if is_float32(value)]
+        return not linear and not all(floats) and not painting.activations.isdisjoint(op.inputs)
+
+    for cheap, group in itertools.groupby(program.ops, is_cheap):
+        ops = list(group)
+        yield ops, cheap and any(saves_float32(inner) for op in ops for inner in op.walk())
+
+
+def is_costly(ops: Sequence[Op]) -> bool:
+    """Whether XLA must be kept from merging the recomputation with the forward pass.
+
+    It repeats cheap arithmetic in each kernel of its own accord, and there a barrier would only prevent fusions. But it
+    would store a float32 `erf` or `exp` of a whole activation rather than compute it twice.
+    """
+    largest = _largest(ops)
+    costly = (inner for op in ops for inner in op.walk() if inner.name in _TRANSCENDENTAL)
+    return any(4 * _size(op.outputs[0].aval.shape) > largest for op in costly)
+
+
+def saving_statistics(ops: Sequence[Op]) -> Callable[..., bool]:
+    """The checkpoint policy for a run: it saves the results of reductions, and all else that is small."""
+    largest = _largest(ops)
+
+    def policy(primitive: Any, *avals: Any, **_: Any) -> bool:
+        if primitive.name in _REDUCTIONS:
+            return True
+        extents = itertools.zip_longest(*(map(_size, zip(aval.shape)) for aval in avals), fillvalue=1)
+        return primitive.name not in _GROWING and 4 * math.prod(map(max, extents)) <= largest
+
+    return policy
+
+
+def _largest(ops: Sequence[Op]) -> int:
+    return max(_size(value.aval.shape) for op in ops for value in op.outputs)
+
+
+def _size(shape: Sequence[Any]) -> int:
+    """The number of elements, with a guess for a symbolic batch size."""
+    return math.prod(32 if jax.export.is_symbolic_dim(extent) else extent for extent in shape)

@@ -1,0 +1,1 @@
+"""`verify` and `search`: comparing with float32, and placing the blame."""

@@ -1,0 +1,313 @@
+"""`freeze`, against the same functions as they were written."""
+
+from unittest import mock
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jconv
+import precision
+from benchmarks import models
+from jconv.algorithms.portable import matmul
+from jconv.ir.program import Program
+from jconv.planning.candidates import Candidate
+from jconv.planning.tuning import cache
+from jconv.testing import assert_close
+from tests.cases import ON_GPU
+from tests.libraries import import_nnx
+from tests.transforms.programs import RewriteTestCase, normal
+
+
+def traced(f, *args):
+    return Program.from_jaxpr(jax.make_jaxpr(f)(*args))
+
+
+def names(f, *args):
+    return [op.name for op in traced(f, *args).walk()]
+
+
+def weight_only(f, *args):
+    """The ops that no argument reaches, broadcasts aside."""
+    program, found = traced(f, *args), []
+    reached = set(program.inputs)
+    for op in program.ops:
+        if not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+        elif op.name != "broadcast_in_dim":
+            found.append(op.name)
+    return found
+
+
+def trained(variables):
+    """As if: no scale is one, and no mean or bias zero."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: x + rng.uniform(0, 0.5, x.shape).astype(x.dtype) * (x.ndim == 1), variables)
+
+
+def network(name):
+    model = models.SMALL_MODELS[name]
+    model = model.clone(head_width=16) if name == "mobilenet_v2" else model
+    variables = trained(models.initial_variables(model))
+    return lambda x: model.apply(variables, x, train=False)
+
+
+class Case(RewriteTestCase):
+    def frozen(self, f, x, rtol=1e-5, wrap=lambda f: f):
+        frozen = jconv.freeze(wrap(f), jax.ShapeDtypeStruct(x.shape, x.dtype))
+        got, want = frozen(x), jax.jit(lambda x: f(x))(x)
+        self.assertEqual(got.dtype, want.dtype)
+        assert_close(got, want, rtol)
+        self.assertEmpty(weight_only(frozen, x))
+        return frozen
+
+
+class ModelTest(Case):
+    @parameterized.parameters((lambda f: f, 1e-5), (precision.autocast, 2e-3))
+    def test_mobilenet_keeps_no_batch_norm(self, wrap, rtol):
+        x = normal(0, 2, 16, 16, 3)
+        frozen = self.frozen(network("mobilenet_v2"), x, rtol, wrap)
+        self.assertNoCommonElements(names(frozen, x), ["sub", "mul", "rsqrt", "remat2"])
+        fusions = [op.params["fusion"].steps for op in traced(frozen, x).ops if "fusion" in op.params]
+        self.assertEqual(fusions, [["input_bias", "relu6", "conv", "bias", "relu6"]] * 3)
+
+    def test_convnext_keeps_its_weights_in_half(self):
+        x = normal(0, 2, 16, 16, 3)
+        frozen = self.frozen(network("convnext_t"), x, 3e-3, precision.autocast)
+        products = [op for op in traced(frozen, x).ops if op.name in ("dot_general", "jconv_forward")]
+        self.assertEqual({op.inputs[1].constant.dtype.name for op in products}, {"float16"})
+
+    def test_a_gelu_is_computed_in_one_dtype(self):
+        w, x = normal(1, 4, 4), normal(0, 3, 4)
+        frozen = self.frozen(lambda x: jax.nn.gelu(x @ w, approximate=False) @ w, x, 2e-3, precision.autocast)
+        arithmetic = [op for op in traced(frozen, x).ops if op.name in ("neg", "mul", "erfc")]
+        self.assertEqual({op.outputs[0].aval.dtype.name for op in arithmetic}, {"float32"})
+
+    def test_an_nnx_module(self):
+        nnx = import_nnx()
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.ConvTranspose(3, 4, (3, 3), 2, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+        model.eval()
+        nnx.update(model, trained(nnx.state(model)))
+        x = normal(0, 2, 4, 4, 3)
+        self.assertNotIn("mul", names(self.frozen(model, x), x))
+
+    @parameterized.product(transform=["scan", "remat", "jit"], half=[False, True])
+    def test_an_nnx_module_with_a_transform_inside(self, transform, half):
+        nnx = import_nnx()
+
+        class Model(nnx.Module):
+            def __init__(self):
+                make = lambda key: nnx.Sequential(nnx.Linear(4, 4, rngs=(r := nnx.Rngs(key))), nnx.BatchNorm(4, rngs=r))
+                keys = jax.random.split(jax.random.key(0))
+                self.block = nnx.vmap(make)(keys) if transform == "scan" else make(keys[0])
+
+            def __call__(self, x):
+                axes = dict(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry) if transform == "scan" else {}
+                return getattr(nnx, transform)(lambda x, block: block(x), **axes)(x, self.block)
+
+        model, x = Model(), normal(0, 3, 4)
+        f = precision.autocast(model) if half else model
+        with self.assertRaisesRegex(ValueError, r"call model.eval\(\) first"):
+            jconv.freeze(f, x)
+        model.eval()
+        frozen = jconv.freeze(f, x)
+        assert_close(frozen(x), model(x), 2e-3 if half else 1e-5)
+        self.assertNotIn("rsqrt", names(frozen, x))
+
+    def test_an_equinox_module(self):
+        layer, gain = eqx.nn.Linear(4, 4, key=jax.random.key(0)), normal(1, 4)
+        model, x = eqx.nn.Sequential([layer, eqx.nn.Lambda(lambda x: x * gain)]), normal(0, 4)
+        self.assertNotIn("mul", names(self.frozen(model, x), x))
+
+    def test_a_norm_before_a_layer_keeps_no_work_on_its_statistics(self):
+        model, x = nn.Sequential([nn.BatchNorm(use_running_average=True), nn.relu, nn.Conv(4, 3)]), normal(0, 2, 6, 4)
+        variables = trained(model.init(jax.random.key(0), x))
+        self.assertNotIn("rsqrt", names(self.frozen(lambda x: model.apply(variables, x), x), x))
+
+    def test_quantized_layers_give_the_same_integers(self):
+        w, bias, x = normal(1, 3, 3, 4, 8), normal(2, 8), normal(0, 2, 6, 6, 4)
+
+        def f(x):
+            x, filters = jconv.quantize(x, 0.03, 5), jconv.quantize(w, axis=-1)
+            return jconv.quantized_conv(x, filters, bias, padding="SAME", activation="relu", out_scale=0.1).values
+
+        self.frozen(f, x, rtol=0)
+
+
+class ScaleTest(Case):
+    @parameterized.parameters((1e-6, False), (1e5, False), (np.array([1, 1e-30, 0, -2], np.float32), True))
+    def test_a_scale_is_folded_only_if_float16_holds_the_result(self, scale, is_folded):
+        w, x = normal(1, 8, 4), normal(0, 3, 8)
+        frozen = self.frozen(lambda x: (x @ w) * (lax.rsqrt(jnp.ones(4)) * scale), x, 2e-3, precision.autocast)
+        self.assertEqual("mul" not in names(frozen, x), is_folded)
+
+    @parameterized.parameters((1, 1e4), (1e-3, 1e-3))
+    def test_a_float32_result_keeps_its_range(self, size, scale):
+        w = normal(1, 64, 8)
+        self.frozen(lambda x: (x @ w) * scale, size * normal(0, 4, 64), 1e-3, precision.autocast)
+
+    def test_half_weights_in_a_float32_layer_are_not_rounded_again(self):
+        w, s, x = jnp.asarray(normal(1, 1, 8, 4)), normal(2, 4), normal(0, 2, 3, 8)
+        self.frozen(lambda x: (x @ w[0].astype(jnp.bfloat16)) * s, x)
+        self.frozen(lambda x: jconv.conv(x, w.astype(jnp.bfloat16)) * s, x)
+
+    def test_what_is_not_a_constant_for_each_channel_stays(self):
+        w, s, x = normal(1, 4, 4), normal(2, 4), normal(0, 4, 4)
+        for f in lambda x: (x @ w) * s[:, None], lambda x: (x @ w) * x[0], lambda x: (y := x @ w) * s + y:
+            self.assertIn("mul", names(self.frozen(f, x), x))
+
+    def test_shared_weights_take_a_scale_for_each_use(self):
+        w, s, x = normal(1, 4, 4), normal(2, 4), normal(0, 4, 4)
+        self.assertNotIn("mul", names(self.frozen(lambda x: (1 - (w @ x) * s[:, None]) @ w / s, x), x))
+
+
+class PreparationTest(Case):
+    platform = None
+
+    def test_a_filter_is_transformed_once(self):
+        w, x = normal(1, 9, 1, 4), normal(0, 2, 20, 4)
+        frozen = jconv.freeze(lambda x: jconv.conv(x, w, groups=4, algorithm="fft"), x)
+        assert_close(frozen(x), jconv.testing.conv(x, w, groups=4), 1e-5)
+        self.assertEqual(names(frozen, x).count("fft"), 2)
+
+    def test_the_input_of_a_prepared_layer_has_its_gradient(self):
+        w, x = normal(1, 9, 1, 4), np.maximum(normal(0, 2, 20, 4), 0)
+        f = lambda x: jconv.conv(x, w, groups=4, algorithm="fft")
+        grad = lambda f: jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))(x)
+        assert_close(grad(jconv.freeze(precision.autocast(f), x)), grad(f), 2e-3)
+
+    def test_band_matrices_are_built_once(self):
+        if not ON_GPU:
+            self.skipTest("needs a GPU")
+        w, x = jnp.asarray(normal(1, 13, 13, 1, 8), jnp.float16), normal(0, 2, 16, 16, 8).astype(np.float16)
+        f = lambda x: jconv.conv(x, w, groups=8, padding=6, algorithm="pallas_banded")
+        frozen = jconv.freeze(f, x)
+        assert_close(frozen(x), jconv.testing.conv(x, w, groups=8, padding=6), 1e-3)
+        self.assertNotIn("gather", names(frozen, x))
+
+    @parameterized.parameters(
+        (1, 1, jnp.float16, "cuda", "matmul"),
+        (128, 1, jnp.float16, "cuda", "xla"),
+        (1, 3, jnp.float16, "cuda", "xla"),
+        (1, 1, jnp.float32, "cuda", "xla"),
+        (1, 1, jnp.float16, "cpu", "xla"),
+    )
+    def test_a_short_1x1_layer_is_a_matrix_product_on_a_gpu(self, batch, taps, dtype, platform, algorithm):
+        w, x = normal(1, taps, taps, 8, 32).astype(dtype), jax.ShapeDtypeStruct((batch, 56, 56, 8), dtype)
+        frozen = jconv.freeze(lambda x: jconv.conv(x, w, w[0, 0, 0]), x)
+        self.assertEqual([row.algorithm for row in jconv.explain(frozen, x, platform=platform)], [algorithm])
+
+    @parameterized.parameters(
+        (1, 10.0, "matmul", {"xla": "it took 3.0 µs plus about 15 to launch, and matmul 10.0 µs"}),
+        (1, 30.0, "xla", {"matmul": "it took 30.0 µs, and xla 3.0 µs plus about 15 to launch"}),
+        (128, 2.0, "matmul", {"xla": "it took 3.0 µs, and matmul 2.0 µs"}),
+        (128, 10.0, "xla", {"matmul": "it took 10.0 µs, and xla 3.0 µs"}),
+    )
+    def test_measurements_of_a_short_1x1_layer_count_the_launch(self, batch, matmul_us, algorithm, rejected):
+        w, x = normal(1, 1, 1, 8, 32).astype(jnp.float16), jax.ShapeDtypeStruct((batch, 56, 56, 8), jnp.float16)
+        timings = {("xla", "null"): 3.0, Candidate((), "matmul", matmul.Config()).label: matmul_us}
+        with mock.patch.object(cache, "lookup", return_value=timings):
+            (row,) = jconv.explain(jconv.freeze(lambda x: jconv.conv(x, w), x), x, platform="cuda")
+        self.assertEqual(row.algorithm, algorithm)
+        self.assertDictContainsSubset(rejected, row.rejected)
+
+    def test_weights_inside_control_flow(self):
+        stack, w, x = normal(1, 3, 4, 4), normal(2, 4, 4), normal(0, 2, 4)
+
+        def f(x):
+            x, ys = lax.scan(lambda x, pair: (x @ jnp.sin(pair[0] + w) + pair[1], jnp.sin(w)), x, (stack, stack[:, 0]))
+            x = lax.cond(x.sum() > 0, lambda: x @ jnp.sin(w), lambda: x + ys[0, 0])
+            return lax.while_loop(lambda x: x.sum() < -1e9, lambda x: x @ jnp.sin(w), x)
+
+        self.assertNotIn("sin", names(self.frozen(f, x), x))
+
+
+class CallTest(Case):
+    def test_weights_are_prepared_once(self):
+        w, x, traces = normal(1, 4, 4), normal(0, 2, 4), []
+        frozen = jconv.freeze(lambda x: traces.append(1) or x @ w, x)
+        self.assertLen(traces, 1)
+        frozen(x), frozen(x + 1), jax.jit(frozen)(x)
+        self.assertLen(traces, 1)
+
+    def test_keeps_the_weights_and_options_of_its_moment(self):
+        w, bias, x = np.ones((3, 1, 4), np.float32), np.ones((1, 1, 4), np.float32), np.ones((1, 3, 4), np.float32)
+        with jconv.options(algorithm="fft"):
+            frozen = jconv.freeze(lambda x: jconv.conv(x, w, groups=4) + bias, x)
+        w[:] = bias[:] = 0
+        self.assertIn("fft", names(frozen, x))
+        assert_close(frozen(x), np.full((1, 1, 4), 4), 1e-5)
+
+    def test_other_shapes_and_arguments_that_are_not_arrays(self):
+        w = normal(1, 4, 4)
+        f = lambda batch, mode: {"y": batch["x"] @ w * 2, "mode": mode}
+        frozen, x = jconv.freeze(f, {"x": normal(0, 2, 4)}, "eval"), normal(0, 5, 4)
+        assert_close(frozen({"x": x}, mode="test")["y"], 2 * x @ w, 1e-5)
+        self.assertEqual(frozen({"x": x}, "eval")["mode"], "eval")
+
+    def test_effects_and_named_axes_stay(self):
+        counter, x = jax.new_ref(jnp.zeros(())), normal(0, 3, 4)
+
+        def count(x):
+            counter[...] += 1
+            return x * counter[...]
+
+        frozen = jconv.freeze(count, x)
+        for calls in 1, 2:
+            assert_close(frozen(x), calls * x, 1e-6)
+        indexed = lambda x: jconv.freeze(lambda x: x + lax.axis_index("i"), x)(x)
+        assert_close(jax.vmap(indexed, axis_name="i")(x), x + np.arange(3)[:, None], 1e-6)
+
+    def test_export_with_a_symbolic_batch(self):
+        f, x = network("mobilenet_v2"), normal(0, 3, 8, 8, 3)
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 3"), jnp.float32)
+        frozen = jax.jit(jconv.freeze(precision.autocast(f), shape))
+        exported = jax.export.export(frozen, platforms=[self.platform])(shape)
+        self.assertNotIn("rsqrt", exported.mlir_module())
+        assert_close(exported.call(x), jax.jit(f)(x), 2e-3)
+
+    def test_export_of_a_kernel_for_an_absent_card(self):
+        w, x = normal(1, 3, 3, 1, 8), normal(0, 2, 8, 8, 8)
+        frozen = jconv.freeze(lambda x: jconv.conv(x, w, groups=8, algorithm="pallas_rows") * 2, x)
+        self.assertIn("mosaic_gpu", jax.jit(frozen).trace(x).lower(lowering_platforms=("cuda",)).as_text())
+
+    def test_a_sharded_batch(self):
+        if jax.device_count() < 2:
+            self.skipTest("needs two devices")
+        f, x = network("mobilenet_v2"), normal(0, 4, 8, 8, 3)
+        want = jax.jit(f)(x)
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices()[:2])):
+            x = jax.device_put(x, P("data"))
+            assert_close(jconv.freeze(f, x)(x), want, 1e-5)
+            mapped = jax.shard_map(jconv.freeze(f, x), out_specs=P("data"))
+            assert_close(jax.jit(mapped)(x), want, 1e-5)
+
+    def test_a_mesh_that_was_set_once_does_not_stick(self):
+        f, x = network("mobilenet_v2"), np.asarray(normal(0, 4, 8, 8, 3))
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+            frozen = jconv.freeze(f, x)
+        assert_close(frozen(x), jax.jit(f)(x), 1e-5)
+
+    def test_a_split_batch_in_half_keeps_no_constant_as_large_as_an_activation(self):
+        (w, bias), x = (normal(0, 3, 8), normal(1, 8)), normal(2, 64, 3)
+        mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+        f, split = lambda x: jnp.tanh(x @ w + bias) @ w.T, jax.device_put(x, jax.NamedSharding(mesh, P("data")))
+        frozen = jconv.freeze(precision.autocast(f), split)
+        assert_close(frozen(split), f(x), 2e-3)
+        constants = [v for op in traced(frozen, split).walk() for v in op.inputs if v.constant is not None]
+        self.assertLessEqual(max(value.aval.size for value in constants), w.size)
+
+    def test_a_result_in_place_of_a_function(self):
+        with self.assertRaisesRegex(TypeError, "pass the function, not its result"):
+            jconv.freeze(jnp.ones(3))
+
+
+if __name__ == "__main__":
+    absltest.main()
