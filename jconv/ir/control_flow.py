@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import lax
 
-from jconv import primitives
 from jconv.ir.program import Op, carries
 
 if TYPE_CHECKING:
@@ -63,19 +61,8 @@ def _checkpoint(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequen
         # A new checkpoint has no barrier until it is differentiated, and XLA would merge it with the forward pass.
         behind = iter(lax.optimization_barrier([arg for arg, guard in zip(args, guarded) if guard]))
         args = [next(behind) if guard else arg for arg, guard in zip(args, guarded)]
-    policy = policy and _knowing_our_convolutions(policy)
+    policy = policy and interpreter.checkpoint_policy(policy)
     return jax.checkpoint(_body(interpreter, op), prevent_cse=any(guarded), policy=policy)(*args)
-
-
-@functools.lru_cache(maxsize=64)
-def _knowing_our_convolutions(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes policies such as `dots_saveable` treat jconv's primitives as the lax convolution that they replace."""
-
-    def translated(primitive: Any, *avals: Any, **params: Any) -> Any:
-        ours = primitive in primitives.PRIMITIVES.values() or primitive is primitives.fused_p
-        return policy(lax.conv_general_dilated_p if ours else primitive, *avals, **params)
-
-    return translated
 
 
 def _shard_map(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import jax
 from jax.extend import source_info_util
 
 from jconv import promotion
@@ -52,6 +53,16 @@ class Interpreter:
             or (inner.name in custom_derivatives.RULES and not spellings.looks_like_relu(inner))
             for inner in op.walk()
         )
+
+    def rewrite(self, program: Program) -> Program:
+        """What `run` does, as a program."""
+        return Program.from_jaxpr(
+            jax.make_jaxpr(lambda *args: self.run(program, args))(*(v.aval for v in program.inputs))
+        )
+
+    def checkpoint_policy(self, policy: Callable[..., Any]) -> Callable[..., Any]:
+        """The policy that saves of a rewritten body what `policy` saves of the original."""
+        return policy
 
     def result_dtypes(self, op: Op) -> list[Any]:
         """The dtypes of `op`'s results once rewritten."""

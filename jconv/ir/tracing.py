@@ -7,11 +7,21 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jconv import primitives
 from jconv.ir import calls
 from jconv.ir.program import Program, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Suspension:
+    """Collects the settings of each rewriter that it switches off. Each is a new key to `jit`, so none is missed."""
+
+    def __init__(self) -> None:
+        self.settings: list[Any] = []
+
+
+suspended = jax.make_user_context(None)
+"""Under a `Suspension`, a rewriter that would round changes nothing. That is how a reference is traced."""
 
 
 class Traced(NamedTuple):
@@ -23,18 +33,18 @@ class Traced(NamedTuple):
 
 
 def trace(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Traced:
-    """Traces `f` on arrays or `ShapeDtypeStruct`s. Nothing runs, and no argument changes. Nothing is fused.
+    """Traces `f` on arrays or `ShapeDtypeStruct`s. Nothing runs, and no argument changes.
 
     >>> [op.name for op in trace(lambda x: jnp.sin(x) * 2, [jnp.ones(3)]).program.walk()]
     ['sin', 'mul']
     """
     check_callable(f)
     call = calls.Call(f, args, kwargs or {})
-    return Traced(call, *_trace(call.skeleton, call.arrays, composed=True))
+    return Traced(call, *_trace(call.skeleton, call.arrays))
 
 
-def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence[Any]], composed: bool = False) -> F:
-    """`f`, with its program run by `run(program, arrays, call)`. With `composed`, nothing in that program is fused.
+def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence[Any]]) -> F:
+    """`f`, with its program run by `run(program, arrays, call)`.
 
     The result is jitted, for `jit`'s cache: it knows every setting that a trace depends on. Without it, each call
     would rebuild the loops in `f`, and compile them again.
@@ -43,7 +53,7 @@ def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence
 
     def staged(current: _Current, arrays: list[Any]) -> calls.Result:
         current.call.warn_of_hidden_arrays()
-        program, skeleton = _trace(current.skeleton, arrays, composed)
+        program, skeleton = _trace(current.skeleton, arrays)
         return calls.Result(list(run(program, arrays, current.call)), skeleton)
 
     staged.__name__ = getattr(f, "__name__", type(f).__name__)
@@ -74,9 +84,8 @@ class _Current:
         return isinstance(other, _Current) and self.skeleton == other.skeleton
 
 
-def _trace(skeleton: calls.Skeleton, arrays: Sequence[Any], composed: bool) -> tuple[Program, calls.Skeleton]:
-    with primitives.composed(composed or primitives.composed.value):
-        jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*arrays)
+def _trace(skeleton: calls.Skeleton, arrays: Sequence[Any]) -> tuple[Program, calls.Skeleton]:
+    jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*arrays)
     program = Program.from_jaxpr(jaxpr)
     kept, skeleton = calls.without_round_trips(skeleton, result.skeleton, _sources(program))
     return Program(program.inputs, program.ops, [program.outputs[i] for i in kept]), skeleton

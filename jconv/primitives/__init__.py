@@ -3,7 +3,6 @@
 from jconv.primitives import autodiff, batching, lowering  # noqa: F401
 from jconv.primitives.fused import (
     FUSED,
-    composed,
     convolve_fused,
     fused_filter_grad,
     fused_grads_p,
@@ -26,7 +25,6 @@ __all__ = [
     "FUSED",
     "PRIMITIVES",
     "both_grads_p",
-    "composed",
     "convolve",
     "convolve_fused",
     "filter_grad_p",

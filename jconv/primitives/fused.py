@@ -31,9 +31,6 @@ FUSED = fused_p, fused_tangent_p, fused_grads_p = tuple(
 )
 _SAVED = ("x", "w", "input_scale", "input_bias")  # What the derivatives need, beside the gate.
 
-composed = jax.make_user_context(False)
-"""While true, compositions are traced in place of these primitives, for a pass that must see every op."""
-
 
 def convolve_fused(
     x: jax.Array,
@@ -78,8 +75,7 @@ def fused_filter_grad(
 def _bind(primitive: Primitive, operands: Named, fusion: Fusion, **params: Any) -> dict[str, jax.Array]:
     given = {name: array for name, array in operands.items() if array is not None}
     arrays = sharding.varying_alike(*given.values())
-    bind = COMPOSITES[primitive] if composed.value else primitive.bind
-    return dict(zip(fusion.results, bind(*arrays, fusion=fusion.replace(operands=tuple(given)), **params)))
+    return dict(zip(fusion.results, primitive.bind(*arrays, fusion=fusion.replace(operands=tuple(given)), **params)))
 
 
 def _before_activation(arrays: Named, fusion: Fusion, spec: ConvSpec, options: Options) -> jax.Array:
@@ -122,7 +118,7 @@ def _channel_sums(y: jax.Array, spec: ConvSpec) -> jax.Array:
 def _forward(*operands: jax.Array, fusion: Fusion, spec: ConvSpec, options: Options) -> list[jax.Array]:
     z = _before_activation(dict(zip(fusion.operands, operands)), fusion, spec, options)
     y = activations.resolve("activation", fusion.activation)(z).astype(spec.compute_dtype)
-    results = {"y": y, "z": z.astype(y.dtype)}
+    results = {"y": y} | ({"z": z.astype(y.dtype)} if "z" in fusion.results else {})
     if "sum" in fusion.results:
         wide = y.astype(spec.sum_dtype)
         results |= {"sum": _channel_sums(wide, spec), "squares": _channel_sums(wide * wide, spec)}

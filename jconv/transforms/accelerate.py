@@ -1,14 +1,13 @@
 """Routes the convolutions of an unchanged function to jconv."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 from jconv import primitives
 from jconv.ir import tracing
-from jconv.ir.interpreter import Interpreter, Rule
 from jconv.ir.program import Op, Program
-from jconv.ops import lax_conv
 from jconv.transforms.fusion import driver
+from jconv.transforms.routing import Router
 
 
 def accelerate(f: tracing.F) -> tracing.F:
@@ -26,14 +25,6 @@ def accelerate(f: tracing.F) -> tracing.F:
     (1, 4, 8, 8)
     """
     return tracing.rewritten(f, lambda program, arrays, _: Accelerator().run(program, arrays))
-
-
-def _route(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    return [lax_conv.route(args[0], args[1], op.params)]
-
-
-class Router(Interpreter):
-    rules: ClassVar[Mapping[str, Rule]] = {"conv_general_dilated": _route}
 
 
 class Accelerator(Router):

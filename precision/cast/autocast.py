@@ -17,21 +17,11 @@ from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Program
 from jconv.ir.tracing import F
 from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.transforms.unfuse import unfused
 from precision.cast.casting import Caster
 from precision.cast.painting import Painting, paint
 from precision.pins import Pins
 from precision.policy import Policy, resolve
-
-
-class Suspension:
-    """Collects the policy of each `autocast` that it switches off. Each is a new key to `jit`, so none is missed."""
-
-    def __init__(self) -> None:
-        self.policies: list[Policy] = []
-
-
-suspended = jax.make_user_context(None)
-"""Under a `Suspension`, `autocast` changes nothing: a float32 reference must not hold an `autocast` of its own."""
 
 _POLICIES: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
 
@@ -79,12 +69,13 @@ def autocast(f: Any = None, policy: Policy | None = None, *, dtype: DTypeLike | 
         return _Decorator(autocast, policy=resolved)
 
     def run(program: Program, arrays: Sequence[Any], call: Call) -> list[Any]:
-        if suspension := suspended.value:
-            suspension.policies.append(resolved)
+        if suspension := tracing.suspended.value:
+            suspension.settings.append(resolved)
             return Interpreter().run(program, arrays)
+        program = unfused(program)
         return Caster(paint_call(program, call, resolved)).run(program, arrays)
 
-    wrapper = tracing.rewritten(f, run, composed=True)
+    wrapper = tracing.rewritten(f, run)
     _POLICIES[wrapper] = resolved
     return wrapper
 

@@ -16,7 +16,8 @@ from jconv.ir.interpreter import Interpreter, Rule, located
 from jconv.ir.program import Op, Program, Value
 from jconv.ops import lax_conv
 from jconv.rounding import FULL_PRECISION_SCOPE
-from jconv.transforms.accelerate import Router
+from jconv.transforms.routing import Router
+from jconv.transforms.unfuse import unfused
 from precision.cast import erfc, painted_dtypes, rematerialisation
 from precision.cast.painting import Colour, Painting, is_float32, paint
 from precision.pins import Pins
@@ -28,7 +29,7 @@ Held = tuple[Value, bool]
 """A value, and whether in half."""
 
 
-class Caster(Interpreter):
+class Caster(Router):
     """Holds each value in the dtype that it was painted, and casts it where an op wants the other."""
 
     def __init__(self, painting: Painting, recompute: bool = True) -> None:
@@ -120,7 +121,7 @@ class Caster(Interpreter):
         return [self._half if half else value.aval.dtype for value, half in zip(op.outputs, halves)]
 
     def run_rule(self, program: Program, args: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
-        policy = self._painting.policy
+        policy, program = self._painting.policy, unfused(program)
         # What else arrives in float32 may be a residual of any range.
         colours = [Colour.HALF if jax.typeof(arg).dtype == self._half else Colour.WIDE for arg in args]
         exact = [dtype is not None and dtype == jnp.float32 for dtype in dtypes]
@@ -211,7 +212,7 @@ def _exact_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]
     return op.bind(args, **changes)
 
 
-class Exact(Interpreter):
+class Exact(Router):
     """Runs pinned ops."""
 
     rules: ClassVar[Mapping[str, Rule]] = dict.fromkeys(PRODUCTS, _exact_product)

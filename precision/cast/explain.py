@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jconv import tables
 from jconv.ir import source, tracing
 from jconv.ir.program import Op, Program
+from jconv.transforms.unfuse import unfused
 from precision.cast.autocast import paint_call, unwrapped
 from precision.cast.painting import Painting
 from precision.policy import Policy
@@ -56,8 +57,9 @@ def explain(
     [('dot_general', 'float16'), ('exp', 'float32')]
     """
     f, policy = unwrapped(f, policy, dtype)
-    traced = tracing.trace(f, args)
-    return Explanation(_rows(traced.program, paint_call(traced.program, traced.call, policy)))
+    call, program, _ = tracing.trace(f, args)
+    program = unfused(program)
+    return Explanation(_rows(program, paint_call(program, call, policy)))
 
 
 def _rows(program: Program, painting: Painting, held: str | None = None) -> Iterator[Row]:

@@ -13,7 +13,7 @@ import numpy as np
 from jconv.ir import calls, tracing
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program
-from precision.cast.autocast import Suspension, suspended
+from jconv.transforms.unfuse import unfused
 from precision.cast.painting import CUSTOM_CALLS
 from precision.pins import Pins
 
@@ -35,14 +35,15 @@ class CheckedCall:
     def __init__(
         self, f: Callable[..., Any], args: Sequence[Any], argnums: int | Sequence[int] | None, has_aux: bool
     ) -> None:
-        call, self.program, skeleton = tracing.trace(f, args)
+        call, program, skeleton = tracing.trace(f, args)
+        self.program = unfused(program)
         if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in call.arrays):
             raise TypeError("verify and search run f, so they need real arrays; call them outside jit, on a real batch")
-        self.in_float32, suspension = self.program, Suspension()
+        self.in_float32, suspension = self.program, tracing.Suspension()
         if any(is_half(value.aval) for op in self.program.walk() for value in op.outputs):
-            with suspended(suspension):
-                self.in_float32 = tracing.trace(f, args).program
-        self.inner_policies = list(dict.fromkeys(suspension.policies))
+            with tracing.suspended(suspension):
+                self.in_float32 = unfused(tracing.trace(f, args).program)
+        self.inner_policies = list(dict.fromkeys(suspension.settings))
         self.arguments = call.leaves()
         self.pins = Pins(self.program, [leaf.path for leaf in self.arguments])
         outputs = _output_paths(skeleton, len(self.program.outputs), has_aux)

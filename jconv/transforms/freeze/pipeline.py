@@ -19,10 +19,12 @@ from jconv.ir.program import Op, Program, Value
 from jconv.planning import planner
 from jconv.planning.tuning import tuner
 from jconv.primitives.requests import requests
-from jconv.transforms.accelerate import Accelerator, Router
+from jconv.transforms.accelerate import Accelerator
 from jconv.transforms.freeze.constants import ConstantReader, Constants, Precomputer, spreads
 from jconv.transforms.freeze.scales import ScaleFolder
 from jconv.transforms.fusion import moments
+from jconv.transforms.routing import Router
+from jconv.transforms.unfuse import unfused
 
 # These turn a filter into something else, a spectrum or band matrices, before they read the input.
 _PREPARING = ("fft", "pallas_banded")
@@ -55,15 +57,16 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
     @functools.lru_cache(_KINDS_KEPT)
     def prepared(skeleton: calls.Skeleton, avals: tuple[Any, ...], mesh: Any) -> Callable[..., calls.Result]:
         del mesh  # It only keys the cache.
-        with primitives.composed(True):
-            jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*avals)
+        jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*avals)
+        program = unfused(Program.from_jaxpr(jaxpr))
         for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), _LaunchSaver(), Precomputer():
-            jaxpr = jax.make_jaxpr(functools.partial(stage.run, Program.from_jaxpr(jaxpr)))(avals)
+            jaxpr = jax.make_jaxpr(functools.partial(stage.run, program))(avals)
+            program = Program.from_jaxpr(jaxpr)
         return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), result.skeleton))
 
     def prepared_for(call: calls.Call) -> Callable[..., calls.Result]:
         # A pass that looks inside has settings of its own: `verify` must see `f` without its `autocast`.
-        prepare = prepared.__wrapped__ if primitives.composed.value else prepared
+        prepare = prepared.__wrapped__ if tracing.suspended.value else prepared
         return prepare(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh())
 
     @functools.wraps(f, updated=())

@@ -80,7 +80,7 @@ class Layer(NamedTuple):
 def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
     """`program` with its patterns replaced. The bodies of its ops are left to be fused when they are run."""
     dtypes = dtypes or Dtypes()
-    found = [] if primitives.composed.value else [layer for op in program.ops if (layer := as_layer(op, dtypes))]
+    found = [layer for op in program.ops if (layer := as_layer(op, dtypes))]
     if not found:
         return program
     depthwise = [layer for layer in found if layer.spec.is_depthwise and layer.spec.groups > 1]

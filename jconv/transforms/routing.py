@@ -1,0 +1,34 @@
+"""The interpreter that puts jconv's primitives in place of lax's convolutions."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from jax import lax
+
+from jconv import primitives
+from jconv.ir.interpreter import Interpreter, Rule
+from jconv.ir.program import Op
+from jconv.ops import lax_conv
+
+
+def _route(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    return [lax_conv.route(args[0], args[1], op.params)]
+
+
+class Router(Interpreter):
+    rules: ClassVar[Mapping[str, Rule]] = {"conv_general_dilated": _route}
+
+    def checkpoint_policy(self, policy: Callable[..., Any]) -> Callable[..., Any]:
+        return knowing_our_convolutions(policy)
+
+
+@functools.lru_cache(maxsize=64)
+def knowing_our_convolutions(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes policies such as `dots_saveable` treat jconv's primitives as the lax convolution that they replace."""
+
+    def translated(primitive: Any, *avals: Any, **params: Any) -> Any:
+        ours = primitive in primitives.PRIMITIVES.values() or primitive is primitives.fused_p
+        return policy(lax.conv_general_dilated_p if ours else primitive, *avals, **params)
+
+    return translated
