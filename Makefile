@@ -4,23 +4,29 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # More requirements for a new environment, such as PINS=jax==0.10.2.
 PINS ?=
+# The tests that `make test` runs, such as MARKS=pretrained.
+MARKS ?= not long and not pretrained
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
 # JAX's CUDA build where there is an NVIDIA card. CUDA 13 needs driver 580 and compute capability 7.5.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda13" : ",cuda12") }')
 
-.PHONY: demo test test-alone lint docs notebooks clean
+.PHONY: demo test test-long test-alone lint docs notebooks clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py
 
-# The test processes share one card, so none may claim most of its memory at the start.
 test: $(VENV)/dev.installed
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(PYTEST) -m "$(MARKS)"
+
+# Every case of every sweep. It is meant for a machine with a GPU and many cores.
+test-long: $(VENV)/dev.installed
+	JCONV_LONG_TESTS=1 $(PYTEST) -m "not pretrained"
 
 # Each test file as a program of its own. With TEST_TOTAL_SHARDS=n TEST_SHARD_INDEX=0, every nth test of it.
 test-alone: $(VENV)/dev.installed
-	find tests -name '*_test.py' | sort | XLA_PYTHON_CLIENT_PREALLOCATE=false xargs -n 1 -P 2 \
+	find tests -name '*_test.py' | sort | xargs -n 1 -P 2 \
 		sh -c 'log=$$($(BIN)/python "$$0" 2>&1) && echo "ok $$0" || { printf "%s\nFAILED %s\n" "$$log" "$$0"; exit 1; }'
 
 lint: $(VENV)/dev.installed

@@ -1,10 +1,19 @@
-"""Some tests need several devices, and their number is fixed once any test has started the back end."""
+"""What must be set before any test starts JAX's back end, under pytest or in a test file that is run alone."""
 
 import os
+import pathlib
 
 import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# The test processes share one card, so none may claim most of its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 # What the developer has tuned must not steer the tests. Nothing is written here: tests that tune name a folder.
 os.environ["JCONV_CACHE_DIR"] = os.devnull
+
+# Compiled programs are shared between workers and between runs. The variable moves them; empty, it turns that off.
+if _compiled := os.environ.get("JCONV_TEST_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / ".jax_cache")):
+    jax.config.update("jax_compilation_cache_dir", _compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # The time goes to thousands of tiny programs.
