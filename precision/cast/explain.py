@@ -1,14 +1,14 @@
 """`explain`: the dtype of every op under autocast, and why."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from jconv import tables
-from jconv.ir import source, tracing
+from jconv.ir import names, source, tracing
 from jconv.ir.program import Op, Program
 from jconv.transforms.unfuse import unfused
 from precision.cast.autocast import paint_call, unwrapped
@@ -18,13 +18,14 @@ from precision.policy import Policy
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One op: its primitive, its `file:line` in the user's code, its dtypes under autocast, and the reason for them."""
+    """One op: its primitive, its `file:line` in the user's code, its dtypes under autocast, why, and its layer."""
 
     op: str
     source: str
     compute_dtype: np.dtype
     out_dtype: np.dtype
     reason: str
+    layer: str = ""
 
 
 class Explanation(tables.Rows[Row]):
@@ -34,7 +35,8 @@ class Explanation(tables.Rows[Row]):
     summary = ("op", "computes", "why")
 
     def cells(self, row: Row) -> Sequence[str]:
-        return row.op, source.shorten(row.source), row.compute_dtype.name, row.out_dtype.name, row.reason
+        where = "\n".join(filter(None, [source.shorten(row.source), row.layer]))
+        return row.op, where, row.compute_dtype.name, row.out_dtype.name, row.reason
 
 
 @tracing.takes_no_keywords_for_f
@@ -49,8 +51,9 @@ def explain(
       policy, dtype: as for `autocast`.
 
     Returns:
-      Rows with `.op`, `.source`, `.compute_dtype`, `.out_dtype` and `.reason`. They print as a table, or as a summary
-      if there are many. Control flow has no row; the ops inside it have.
+      Rows with `.op`, `.source`, `.compute_dtype`, `.out_dtype`, `.reason` and `.layer` (a name scope, or the path of
+      the weight that the op reads). They print as a table, or as a summary if there are many. Control flow has no
+      row; the ops inside it have.
 
     >>> rows = precision.explain(lambda w, x: jnp.exp(x @ w), jnp.eye(2), jnp.ones((3, 2)))
     >>> [(row.op, row.compute_dtype.name) for row in rows]
@@ -59,19 +62,20 @@ def explain(
     f, policy = unwrapped(f, policy, dtype)
     call, program, _ = tracing.trace(f, args)
     program = unfused(program)
-    return Explanation(_rows(program, paint_call(program, call, policy)))
+    layers = names.layer_names(program, [leaf.path for leaf in call.leaves()])
+    return Explanation(_rows(program, paint_call(program, call, policy), layers))
 
 
-def _rows(program: Program, painting: Painting, held: str | None = None) -> Iterator[Row]:
+def _rows(program: Program, painting: Painting, layers: Mapping[Op, str], held: str | None = None) -> Iterator[Row]:
     for op in program.ops:
         reason = held or painting.choices[op].reason
         for body in op.bodies:
-            yield from _rows(body.program, painting, None if body.program in painting.returns else reason)
+            yield from _rows(body.program, painting, layers, None if body.program in painting.returns else reason)
         if not op.bodies and op.outputs:
             half = painting.policy.dtype
             computes = half if not held and painting.computes_in_half(op) else _own_dtype(op)
             gives = half if painting.is_half(op.outputs[0]) else _dtype(op.outputs[0].aval)
-            yield Row(op.name, op.source, computes, gives, reason)
+            yield Row(op.name, op.source, computes, gives, reason, layers[op])
 
 
 def _own_dtype(op: Op) -> np.dtype:
