@@ -23,6 +23,7 @@ import numpy as np
 
 from jconv.ir.program import Op, Program, Value, carries
 from jconv.rounding import FULL_PRECISION_SCOPE
+from precision.cast.requests import asks_for_precision
 from precision.policy import LISTS, PRODUCTS, Policy
 
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -289,7 +290,11 @@ class _Painter:
             return "inside full_precision"
         if op.bodies and op.name not in CUSTOM_CALLS:
             return None
-        # A custom derivative is traced later, apart from its function, so only the whole can be pinned.
+        # A custom derivative is traced later, apart from its function and outside any `default_matmul_precision`
+        # block around the call, so only the whole can be held.
+        products = [inner for inner in op.walk() if inner.name in PRODUCTS]
+        if products and all(map(asks_for_precision, products)):
+            return "asks for precision"
         pins = (self.painting.kept[inner] for inner in op.walk() if inner in self.painting.kept)
         return next((f"pinned by {pin}" for pin in pins), None)
 
