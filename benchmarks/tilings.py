@@ -17,12 +17,12 @@ from absl import app, flags
 
 from benchmarks import catalog, operands, timing
 from benchmarks.catalog import Layer
-from jconv.algorithms import Device
 from jconv.algorithms.mosaic.rows import cost, launcher, search
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
-from jconv.spec import ConvSpec
+from jconv.spec import PASSES, ConvSpec
+from jconv.work import Work
 
 _SUITES = flags.DEFINE_list("suites", ["main", "awkward"], "Which lists of layers to take.")
 _COUNT = flags.DEFINE_integer("count", 12, "Tilings per kernel: the model's first, and a sample of its runners-up.")
@@ -40,13 +40,18 @@ def task_of(layer: Layer, kind: str) -> Task:
     steps = ((layer.stride,) * rank, layer.padding, (layer.dilation,) * rank)
     owns, convolves, filter_grad = KINDS[kind]
     spec = ConvSpec(*shapes, *steps, False, Layout.channels_last(rank), dtype)
-    return Task(spec, owns, dtype if convolves else None, filter_grad)  # type: ignore[arg-type]
+    return Task(
+        Work.of(spec, *(PASSES[1:] if kind == "both_grads" else [kind])),
+        owns,
+        dtype if convolves else None,
+        filter_grad,
+    )  # type: ignore[arg-type]
 
 
 def candidates(task: Task, count: int, seed: int) -> list[Config]:
     """The model's first choice, then others, the likelier the closer the model puts them."""
-    cores, rng = Device("cuda").cores, random.Random(seed)
-    ranked = search.ranked(task, cores)
+    rng = random.Random(seed)
+    ranked = search.ranked(task)
     chosen = dict.fromkeys(config for _, config in ranked[:1])
     lanes = sorted({(c.images, c.channels) for us, c in ranked if us < 1.25 * ranked[0][0]})
     rng.shuffle(lanes)
@@ -55,13 +60,8 @@ def candidates(task: Task, count: int, seed: int) -> list[Config]:
         (config,) = rng.choices([c for _, c in ranked], weights)
         stages = rng.choice([2, 3, 6]) if rng.random() < 0.3 else config.stages
         tiling = Tiling(task, dataclasses.replace(config, chunks=1, repeats=1, stages=stages))
-        chunks, repeats = (
-            rng.choice(search.shares(tiling, cores)) if rng.random() < 0.5 else (config.chunks, config.repeats)
-        )
-        if (
-            cost.smem_bytes(tiling, stages) < 200_000
-            and cost.timer(tiling, cores)(chunks, repeats) < 1.35 * ranked[0][0]
-        ):
+        chunks, repeats = rng.choice(search.shares(tiling)) if rng.random() < 0.5 else (config.chunks, config.repeats)
+        if cost.smem_bytes(tiling, stages) < 200_000 and cost.timer(tiling)(chunks, repeats) < 1.35 * ranked[0][0]:
             chosen[dataclasses.replace(tiling.config, chunks=chunks, repeats=repeats)] = None
     return list(chosen)[:count]
 
@@ -101,7 +101,7 @@ def main(argv: list[str]) -> None:
         for kind in KINDS
         # At stride 1 the input gradient is the forward kernel with other links.
         if kind != "input_grad" or layer.stride > 1 or layer.multiplier > 1
-        if not layer.channels_first and layer.x[-1] % 8 == 0 and search.ranked(task_of(layer, kind), 132)
+        if not layer.channels_first and layer.x[-1] % 8 == 0 and search.ranked(task_of(layer, kind))
     ]
     results = timing.prepare_together_then_time(_prepare, jobs, _WORKERS.value)
     if _OUT.value:

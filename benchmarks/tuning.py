@@ -24,10 +24,10 @@ import precision
 from benchmarks import models, timing
 from jconv import compat
 from jconv.ir.program import Program
-from jconv.planning import planner
-from jconv.primitives.requests import all_requests
+from jconv.planning import candidates, planner
+from jconv.primitives.requests import requests
 from jconv.reports import sites
-from jconv.reports.explain import describe
+from jconv.reports.explain import in_brief
 
 MODEL = flags.DEFINE_enum("model", "convnext_t", list(models.MODELS), "The network to tune.")
 TUNING = flags.DEFINE_enum("tuning", "profile", ["profile", "exhaustive"], "How many candidates to measure.")
@@ -41,12 +41,11 @@ NOISE = 0.03  # One program, timed twice, differs by up to this share.
 def changed_convolutions(f: Callable[..., Any], args: Sequence[Any]) -> list[JaxprEqn]:
     """Those that tuning has changed, as they are compiled: fused, and without their unused gradients."""
     closed, device, count = sites.trace(f, args)
-    chosen = lambda choices: [choice.candidate for choice in choices]
     changed = {}
     for op in Program.from_jaxpr(compat.without_dead_code(closed)).walk():
-        for asked in all_requests(op.eqn.primitive, [value.aval for value in op.inputs], op.params, device, count):
-            if chosen(planner.decide(asked)) != chosen(planner.untuned(asked)):
-                changed[tuple(asked)] = op.eqn
+        for asked in requests(op.eqn.primitive, [value.aval for value in op.inputs], op.params, device, count):
+            if planner.decide(asked).plan != candidates.guess(asked):
+                changed[asked] = op.eqn
     return list(changed.values())
 
 
@@ -93,7 +92,7 @@ def main(_: Sequence[str]) -> int:
                 pair = [pool.submit(lowered(eqn, mode).compile) for mode in ("heuristic", "cached")]
             before, after = times_us(eqn, [future.result() for future in pair])
             op = eqn.primitive.name.removeprefix("jconv_")
-            say(f"| {describe(eqn.params['spec'])} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
+            say(f"| {in_brief(eqn.params['spec'])} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
             slower += after > before * (1 + NOISE)
     say(f"\n{slower} of {len(eqns)} got slower by more than {NOISE:.0%}.")
     return min(slower, 1)

@@ -35,6 +35,12 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def gist(error: Exception) -> str:
+    """An error in one short line. Its `repr` may hold all the bytes that it could not read."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 def by(sizes: Iterable[object]) -> str:
     """Spatial sizes as people write them: 7x7."""
     return "x".join(map(str, sizes))

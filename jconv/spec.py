@@ -84,6 +84,11 @@ class ConvSpec:
         return self.groups == self.in_channels
 
     @property
+    def is_dense(self) -> bool:
+        """A layer with one input channel is depthwise in form, but a matrix product in substance."""
+        return not self.is_depthwise or self.groups == 1
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each output cell reads just the input cell in its own place."""
         return set(self.taps) == set(self.stride) == {1} and set(self.padding) == {(0, 0)}

@@ -1,4 +1,4 @@
-"""The description of the elementwise work that is computed together with a depthwise convolution.
+"""The unit that is planned: named results from named operands. A bare pass is the simplest, and this the fullest:
 
     z = conv(input_activation(x * input_scale + input_bias), w) + bias + residual
     y = activation(z)
@@ -7,40 +7,74 @@ Arrays go by those names. `sum` and `squares` are the sums of `y` and of its squ
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient.
 """
 
+from __future__ import annotations
+
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import jax
+
+from jconv import activations
 from jconv.layout import Role
+from jconv.spec import ConvSpec, Pass
+
+Arrays = Mapping[str, jax.Array]
 
 ROLE_OF: dict[str, Role] = {"x": "x", "dx": "x", "w": "w", "dw": "w"}
 ROLE_OF |= dict.fromkeys(("y", "dy", "z", "gate", "residual"), "y")
-"""Every other array has one value for each channel."""
+"""The full arrays, each with the shape of one of the convolution's three."""
 
 CHANNELS_OF: dict[str, Role] = dict.fromkeys(("input_scale", "input_bias", "dinput_scale", "dinput_bias"), "x")
 CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "sum", "squares"), "y")
+"""The arrays with one number for each channel, of `x` or of `y`. They are in `spec.sum_dtype`."""
+
+RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
+_OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("dx", "dw"): ("x", "w", "dy"), (): ()}
+PROLOGUE = ("input_scale", "input_bias")
 
 
-def gradients_among(names: Collection[str]) -> tuple[bool, bool]:
-    """Whether these derivatives go through the convolution's input, and whether through its filter."""
-    return any(name in names for name in ("dx", "dinput_scale", "dinput_bias")), "dw" in names
+def gradients_among(names: Collection[str]) -> tuple[Pass, ...]:
+    """The passes that these derivatives go through."""
+    by_input = any(f"d{name}" in names for name in ("x", *PROLOGUE))
+    return ("input_grad",) * by_input + ("filter_grad",) * ("dw" in names)  # type: ignore[return-value]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Fusion:
-    """What one fused primitive takes and gives, in order. Activations are names in `activations.NAMED`."""
+class Work:
+    """Activations are names in `activations.NAMED`."""
 
-    operands: tuple[str, ...] = ()
-    results: tuple[str, ...] = ()
+    spec: ConvSpec
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
     input_activation: str | None = None
     activation: str | None = None
 
-    def replace(self, **changes: Any) -> "Fusion":
+    @classmethod
+    def of(cls, spec: ConvSpec, *passes: Pass) -> Work:
+        """One bare pass, or both gradients."""
+        results = tuple(RESULT_OF[name] for name in passes)
+        return cls(spec, _OPERANDS[results], results)
+
+    def replace(self, **changes: Any) -> Work:
         return dataclasses.replace(self, **changes)
 
     @property
+    def passes(self) -> tuple[Pass, ...]:
+        return ("forward",) if "y" in self.results else gradients_among(self.results)
+
+    @property
+    def bare(self) -> Work:
+        """Its passes, without the steps around them."""
+        return Work.of(self.spec, *self.passes)
+
+    @property
+    def is_fused(self) -> bool:
+        return self != self.bare
+
+    @property
     def has_prologue(self) -> bool:
-        return self.input_activation is not None or "input_scale" in self.operands or "input_bias" in self.operands
+        return self.input_activation is not None or any(name in self.operands for name in PROLOGUE)
 
     @property
     def gate(self) -> str:
@@ -49,11 +83,67 @@ class Fusion:
 
     @property
     def steps(self) -> list[str]:
-        """The work around the convolution, in a user's words."""
+        """What is computed, in a user's words."""
         given = lambda *names: [name for name in names if name in self.operands or f"d{name}" in self.results]
         before = [*given("input_scale", "input_bias"), *filter(None, [self.input_activation])]
         after = [*given("bias", "residual"), *filter(None, [self.activation]), *["moments"] * ("sum" in self.results)]
         return [*before, "conv", *after]
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name in ROLE_OF:
+            return self.spec.shape(ROLE_OF[name])
+        return (self.spec.in_channels if CHANNELS_OF[name] == "x" else self.spec.out_channels,)
+
+    def reference(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
+        """The work's meaning: its steps in lax, around `convolve`, which computes `bare`."""
+        if not self.is_fused:
+            return convolve(arrays)
+        results = self._forward(arrays, convolve) if "y" in self.results else self._gradients(arrays, convolve)
+        return {name: results[name] for name in self.results}
+
+    def prologue(self, arrays: Arrays) -> jax.Array:
+        """The convolution's input."""
+        if not self.has_prologue:
+            return arrays["x"]
+        x = arrays["x"].astype(self.spec.sum_dtype)
+        x = x * self.spread(arrays["input_scale"], "x") if "input_scale" in arrays else x
+        x = x + self.spread(arrays["input_bias"], "x") if "input_bias" in arrays else x
+        return activations.resolve("input_activation", self.input_activation)(x).astype(self.spec.compute_dtype)
+
+    def times_slope(self, value: jax.Array, arrays: Arrays) -> jax.Array:
+        """`value` times the slope of the activation."""
+        if self.activation is None:
+            return value
+        return jax.jvp(activations.NAMED[self.activation], [arrays["gate"].astype(value.dtype)], [value])[1]
+
+    def spread(self, vector: jax.Array, role: Role) -> jax.Array:
+        """One number for each channel, shaped to broadcast against `x` or `y`."""
+        return vector.reshape(self.spec.layout.place(role, (1, -1, *(1,) * self.spec.rank)))
+
+    def channel_sums(self, y: jax.Array) -> jax.Array:
+        return y.sum([axis for axis in range(y.ndim) if axis != self.spec.layout.y[1]])
+
+    def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
+        wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
+        z = convolve({"x": self.prologue(arrays), "w": arrays["w"]})["y"].astype(wide)
+        z = z + self.spread(arrays["bias"], "y") if "bias" in arrays else z
+        z = z + arrays["residual"].astype(wide) if "residual" in arrays else z
+        results = {"y": activations.resolve("activation", self.activation)(z).astype(narrow)}
+        if "z" in self.results:
+            results["z"] = z.astype(narrow)
+        if "sum" in self.results:
+            y = results["y"].astype(wide)
+            results |= {"sum": self.channel_sums(y), "squares": self.channel_sums(y * y)}
+        return results
+
+    def _gradients(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
+        dz = self.times_slope(arrays["dy"].astype(self.spec.sum_dtype), arrays)
+        moving = {name: arrays[name] for name in ("x", *PROLOGUE) if f"d{name}" in self.results}
+        x, pull_back = jax.vjp(lambda moving: self.prologue({**arrays, **moving}), moving)
+        results = dict(convolve({"x": x, "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))
+        if moving:
+            results |= {f"d{name}": grad for name, grad in pull_back(results["dx"])[0].items()}
+        return results | ({"dbias": self.channel_sums(dz)} if "dbias" in self.results else {})
+
     def __repr__(self) -> str:
-        return f"Fusion({' '.join(self.operands)} -> {' '.join(self.results)}: {', '.join(self.steps)})"
+        return f"Work({' '.join(self.operands)} -> {' '.join(self.results)}: {', '.join(self.steps)}; {self.spec})"

@@ -22,7 +22,7 @@ PACKAGES = ("jconv", "precision", "jconv.testing")
 
 # Users read these types' attributes but never name the types, so they are not exported.
 RESULTS = {
-    "jconv.plan(...)": "jconv.reports.plan:Plan",
+    "jconv.plan(...)": "jconv.reports.plan:LayerPlan",
     "jconv.plan(...).forward": "jconv.reports.plan:PassPlan",
     "jconv.explain(...)[i]": "jconv.reports.explain:Convolution",
     "jconv.tune(...)[i]": "jconv.reports.tune:Tuned",

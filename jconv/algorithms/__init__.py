@@ -3,9 +3,9 @@
 import importlib
 from typing import cast
 
-from jconv.algorithms.protocol import Algorithm, Device, Problem
+from jconv.algorithms.protocol import Algorithm, Device, Problem, Traits
 
-__all__ = ["NAMES", "Algorithm", "Device", "Problem", "load"]
+__all__ = ["NAMES", "Algorithm", "Device", "Problem", "Traits", "load"]
 
 _MODULES = {
     "xla": "portable.xla",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from jconv.layout import Layout
 from jconv.spec import ROLES, ConvSpec, Pass
+from jconv.work import Work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,32 +43,94 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One pass of one convolution on one device, with the options that an algorithm must honour."""
+    """Some work on one device, with the options that an algorithm must honour."""
 
-    pass_name: Pass
-    spec: ConvSpec
-    out_dtype: np.dtype
+    work: Work
+    out_dtypes: tuple[np.dtype, ...]  # Of the result of each of the work's passes.
     device: Device
     half_sums: bool = False  # The user allows sums in the operands' half precision.
     deterministic: bool = False
     interpret: bool = False
-    avoids_cudnn: bool = False  # A matrix product whose launch counts too. Only the planner reads it.
+    partitioned: bool = False  # XLA will split it among devices, in a way that is not known here.
 
-    def replace(self, **changes: Any) -> "Problem":
-        return dataclasses.replace(self, **changes)
+    @classmethod
+    def of(cls, pass_name: Pass, spec: ConvSpec, out_dtype: np.dtype, device: Device, **options: bool) -> "Problem":
+        """One bare pass."""
+        return cls(Work.of(spec, pass_name), (out_dtype,), device, **options)
+
+    def replace(self, *, spec: ConvSpec | None = None, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **{"work": self.work.replace(spec=spec or self.spec), **changes})
+
+    @property
+    def spec(self) -> ConvSpec:
+        return self.work.spec
+
+    @property
+    def passes(self) -> list["Problem"]:
+        """Each of its passes, bare and alone."""
+        pairs = zip(self.work.passes, self.out_dtypes, strict=True)
+        return [self.replace(work=Work.of(self.spec, name), out_dtypes=(dtype,)) for name, dtype in pairs]
+
+    @property
+    def parts(self) -> list["Problem"]:
+        """What remains if no one kernel takes it whole: the work without its steps, or else each gradient alone."""
+        if self.work.is_fused:
+            return [self.replace(work=self.work.bare)] if self.work.passes else []
+        return self.passes if len(self.out_dtypes) > 1 else []
+
+    @property
+    def is_one_pass(self) -> bool:
+        return len(self.out_dtypes) == 1 and not self.work.is_fused
+
+    @property
+    def pass_name(self) -> Pass:
+        """This and the properties below are of its first pass."""
+        return self.work.passes[0]
+
+    @property
+    def out_dtype(self) -> np.dtype:
+        return self.out_dtypes[0]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.spec.shape(ROLES[self.pass_name][2])
+
+    @property
+    def products_per_cell(self) -> float:
+        """What direct sums take for each input cell. Bands and transforms pay for all, however few the outputs."""
+        spec = self.spec
+        if self.pass_name == "input_grad":
+            return math.prod(spec.taps) / math.prod(spec.stride)
+        return math.prod(spec.taps) * math.prod(spec.out_size) / max(math.prod(spec.size), 1)
 
     @property
     def operand_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         a, b, _ = ROLES[self.pass_name]
         return self.spec.shape(a), self.spec.shape(b)
 
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        return self.spec.shape(ROLES[self.pass_name][2])
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """All that the planner and the passes know of an algorithm, beyond its four functions."""
+
+    fuses: bool = False  # It may take fused work, or both gradients. Any other is only asked for one bare pass.
+    opaque: bool = False  # It is a kernel: XLA cannot partition it, and it needs a card that is known.
+    is_xlas_own: bool = False  # It is one op, which XLA can partition along any axis.
+    gathers_batch: bool = False  # XLA would partition it by giving every device the whole batch.
+    prepares_filter: bool = False  # It turns the filter into something else first, which `freeze` can do once.
+    approximate: bool = False  # Its error is not local to an output's window, so it is not picked unasked.
+    priority: Callable[[Problem], int] = lambda problem: 0
+    """Above 0, the heuristic prefers it to the portable algorithms, and to the kernels of a lower priority."""
+    expected_us: Callable[[Problem, Any], float | None] = lambda problem, config: None
+    """A config's time by its own model, which decides between taking some work whole and in parts."""
+    launch_us: Callable[[Problem], float] = lambda problem: 0.0
+    """The host's time for a call, which a measurement on the card leaves out."""
 
 
 class Algorithm(Protocol):
     """A module of `jconv.algorithms`. It never sees an empty convolution."""
+
+    TRAITS: Traits
 
     def why_not(self, problem: Problem) -> str | None:
         """The reason that this algorithm cannot run the problem, decided without compiling; None if it can."""
@@ -75,10 +139,13 @@ class Algorithm(Protocol):
         """The tilings worth trying, best guess first: frozen dataclasses of plain values, or just `[None]`."""
 
     def workspace_bytes(self, problem: Problem, config: Any) -> int:
-        """Device memory needed beyond the operands and the result."""
+        """Device memory needed beyond the operands and the results."""
 
-    def run(self, problem: Problem, config: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Rounds the operands, of any dtype, to `spec.compute_dtype`, and returns the result in `out_dtype`."""
+    def run(self, problem: Problem, config: Any, *operands: jax.Array) -> jax.Array | list[jax.Array]:
+        """From the work's operands, of any dtype, to its result or the list of them.
+
+        It rounds the operands of a pass to `spec.compute_dtype`, and gives that pass's result in its `out_dtypes`.
+        """
 
 
 Run = Callable[[Problem, Any, jax.Array, jax.Array], jax.Array]

@@ -1,28 +1,26 @@
-"""What could run: the algorithms and tilings that a problem, the options and the placement allow."""
+"""What could run: the plans that a problem, the options and the placement allow, and the heuristic's among them."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jconv import algorithms, promotion
 from jconv.algorithms import Device, Problem
+from jconv.algorithms.portable import common
 from jconv.errors import UnsupportedError
-from jconv.layout import Role
 from jconv.planning import heuristic
 from jconv.planning.options import Options
 from jconv.planning.placement import Placement
-from jconv.spec import ROLES, ConvSpec, Pass
-from jconv.work import Fusion
+from jconv.planning.plans import Plan
+from jconv.work import Work
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One pass on one device, and all that restricts the choice for it."""
+    """Some work on one device, and all that restricts the choice for it."""
 
     problem: Problem
     options: Options
@@ -31,25 +29,27 @@ class Request:
     @classmethod
     @promotion.standard()
     def pose(
-        cls,
-        pass_name: Pass,
-        spec: ConvSpec,
-        out_dtype: np.dtype,
-        options: Options,
-        device: Device,
-        placement: Placement,
+        cls, work: Work, out_dtypes: Sequence[np.dtype], options: Options, device: Device, placement: Placement
     ) -> "Request":
+        spec = work.spec
+        if placement.batch_axes and "filter_grad" in work.passes:  # The shards' sums are rounded once they are added.
+            out_dtypes = [*out_dtypes[:-1], jnp.promote_types(out_dtypes[-1], spec.sum_dtype)]
         half_sums = spec.compute_dtype.itemsize == 2 and options.accumulate == spec.compute_dtype.name
-        if pass_name == "filter_grad" and placement.batch_axes:  # The shards' sums are rounded once they are added up.
-            out_dtype = jnp.promote_types(out_dtype, spec.sum_dtype)
-        is_product = spec.is_plain_product and not placement.obstacle  # XLA cannot split a flattened image's rows.
-        avoids_cudnn = options.avoids_cudnn and is_product and device.platform == "cuda"
-        settings = (half_sums, options.deterministic, options.interpret, avoids_cudnn)
-        return cls(Problem(pass_name, placement.shard(spec), out_dtype, device, *settings), options, placement)
+        settings = half_sums, options.deterministic, options.interpret, placement.obstacle is not None
+        problem = Problem(work.replace(spec=placement.shard(spec)), tuple(out_dtypes), device, *settings)
+        return cls(problem, options, placement)
+
+    def about(self, problem: Problem) -> "Request":
+        return dataclasses.replace(self, problem=problem)
 
     @property
-    def named(self) -> str | None:
-        return self.options.algorithm_for(self.problem.pass_name)
+    def parts(self) -> list["Request"]:
+        return [self.about(part) for part in self.problem.parts]
+
+    @property
+    def named(self) -> list[str]:
+        """The algorithms that the user named for any of its passes."""
+        return [name for pass_name in self.problem.work.passes if (name := self.options.algorithm_for(pass_name))]
 
     @property
     def is_measurable(self) -> bool:
@@ -58,132 +58,81 @@ class Request:
         return present and not (self.placement.obstacle or spec.is_symbolic or spec.is_empty)
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """An algorithm and its tiling: for one problem, or for the two gradients in one kernel."""
-
-    problems: tuple[Problem, ...]
-    algorithm: str
-    config: Hashable
-
-    @property
-    def is_joint(self) -> bool:
-        return len(self.problems) > 1
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        """Those of its operands."""
-        return ("x", "w", "y") if self.is_joint else ROLES[self.problems[0].pass_name][:2]
-
-    @property
-    def fusion(self) -> Fusion | None:
-        """The work that it does around its passes."""
-        return None
-
-    @property
-    def operands(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """What it is measured on, in order."""
-        spec = self.problems[0].spec
-        return {role: jax.ShapeDtypeStruct(spec.shape(role), spec.compute_dtype) for role in self.roles}
-
-    @property
-    def references(self) -> list["Candidate"]:
-        """What gives the results that it must match: XLA's convolution, or for integers on a GPU the matrix product."""
-        found = []
-        for problem in (problem.replace(deterministic=False) for problem in self.problems):
-            name = "xla" if algorithms.load("xla").why_not(problem) is None else "matmul"
-            found.append(Candidate((problem,), name, algorithms.load(name).configs(problem)[0]))
-        return found
-
-    @property
-    def label(self) -> tuple[str, str]:
-        """What identifies it in the cache: the algorithm, and the tiling as JSON."""
-        config: Any = self.config
-        return self.algorithm, json.dumps(config and dataclasses.asdict(config), sort_keys=True, default=str)
-
-    def run(self, *operands: jax.Array) -> list[jax.Array]:
-        """Gives a result for each problem."""
-        algorithm: Any = algorithms.load(self.algorithm)
-        if not self.is_joint:
-            return [algorithm.run(*self.problems, self.config, *operands)]
-        tiling = () if self.config is None else (self.config,)
-        return list(algorithm.both_grads(*self.problems, *tiling)(*operands))
-
-    def workspace_bytes(self, problem: Problem) -> int:
-        """For one of its problems. A joint kernel needs what its passes need apart."""
-        algorithm = algorithms.load(self.algorithm)
-        return algorithm.workspace_bytes(problem, algorithm.configs(problem)[0] if self.is_joint else self.config)
-
-
-def tilings(name: str, request: Request) -> list[Candidate] | str:
-    """An algorithm's candidates, best guess first, or the reason that it has none."""
+def tilings(name: str, request: Request) -> list[Plan] | str:
+    """The plans in which an algorithm takes the work whole, best guess first, or the reason that there is none."""
     problem, limit, obstacle = request.problem, request.options.workspace_limit, request.placement.obstacle
-    algorithm = algorithms.load(name)
+    algorithm, is_named = algorithms.load(name), name in request.named
+    if not problem.is_one_pass and not algorithm.TRAITS.fuses:
+        return "it takes one bare pass at a time"
     if (reason := algorithm.why_not(problem)) is not None:
         return reason
+    if other := next(filter(name.__ne__, request.named), None):
+        return f"{other!r} was asked for by name"
+    if algorithm.TRAITS.approximate and not (is_named or request.options.approximate):
+        return "it keeps zeros, signs and causality only roughly; name it, or set options(approximate=True)"
     configs = algorithm.configs(problem)
     if obstacle is not None:
-        if name.startswith("pallas_"):
+        if algorithm.TRAITS.opaque:
             return f"XLA cannot partition a kernel, and {obstacle}"
-        if name == "fft" and not request.named:
-            return f"XLA would gather the whole batch for an FFT, and {obstacle}"
+        if algorithm.TRAITS.gathers_batch and not is_named:
+            return f"XLA would gather the whole batch for it, and {obstacle}"
         configs = list(dict.fromkeys(map(_whole_batch, configs)))
-    found = [Candidate((problem,), name, config) for config in configs]
+    found = [Plan.whole(problem, name, config) for config in configs]
     if limit is None:
         return found
-    needs = [candidate.workspace_bytes(problem) for candidate in found]
-    fitting = [candidate for candidate, need in zip(found, needs) if need <= limit]
+    needs = [plan.kernels[0].workspace_bytes for plan in found]
+    fitting = [plan for plan, need in zip(found, needs) if need <= limit]
     return fitting or f"it needs {min(needs)} bytes of workspace, above workspace_limit={limit}"
 
 
-def by_algorithm(request: Request) -> Iterator[list[Candidate]]:
-    """The candidates of each algorithm that has some, in the heuristic's order. Raises if none has."""
-    problem, named, rejected = request.problem, request.named, {}
-    names = [named] if named else heuristic.ranking(problem)
-    for name in names:
-        if isinstance(found := tilings(name, request), str):
-            rejected[name] = found
-        else:
+def by_algorithm(request: Request) -> Iterator[list[Plan]]:
+    """The `tilings` of each algorithm that has some, in the heuristic's order."""
+    for name in dict.fromkeys(request.named or heuristic.ranking(request.problem)):
+        if not isinstance(found := tilings(name, request), str):
             yield found
-    if len(rejected) < len(names):
-        return
-    what = f"the {problem.pass_name} pass of {problem.spec}"
-    if named:
-        raise UnsupportedError(
-            f"{named!r} cannot run {what}: {rejected[named]}. Leave algorithm unset to let jconv choose"
+
+
+def guess(request: Request) -> Plan:
+    """The heuristic's choice. Raises if nothing can run one of the passes."""
+    if request.problem.is_one_pass:
+        for first, *_ in by_algorithm(request):
+            return first
+        raise _refusal(request)
+    apart = in_parts(request)
+    for name in heuristic.ranking(request.problem) if apart.kernels else ():
+        if not isinstance(found := tilings(name, request), str):
+            whole_us, apart_us = found[0].expected_us, apart.expected_us
+            return found[0] if whole_us is None or apart_us is None or whole_us < apart_us else apart
+        if any(kernel.algorithm == name for kernel in apart.kernels):  # It is ahead of any that could take it whole.
+            break
+    return apart
+
+
+def in_parts(request: Request) -> Plan:
+    """The heuristic's choice for each of the request's parts."""
+    return Plan(request.problem, tuple(kernel for part in request.parts for kernel in guess(part).kernels))
+
+
+def unfused(request: Request) -> list[Plan]:
+    """A fused kernel's rivals: the steps left to XLA, around the heuristic's passes or around XLA's own."""
+    if not request.problem.work.is_fused:
+        return []
+    by_xla = [tilings("xla", request.about(each)) for each in request.problem.passes]
+    kernels = tuple(found[0].kernels[0] for found in by_xla if not isinstance(found, str))
+    return list(dict.fromkeys([in_parts(request), *[Plan(request.problem, kernels)] * (len(kernels) == len(by_xla))]))
+
+
+def _refusal(request: Request) -> UnsupportedError:
+    what = f"the {request.problem.pass_name} pass of {request.problem.spec}"
+    if request.named:
+        (name,) = request.named
+        return UnsupportedError(
+            f"{name!r} cannot run {what}: {tilings(name, request)}. Leave algorithm unset to let jconv choose"
         )
-    raise UnsupportedError(f"no algorithm can run {what}: " + "; ".join(f"{k}: {v}" for k, v in rejected.items()))
-
-
-def guess(request: Request) -> Candidate:
-    """The heuristic's choice."""
-    return next(by_algorithm(request))[0]
-
-
-def joint_by_algorithm(dx: Request, dw: Request) -> Iterator[list[Candidate]]:
-    """Likewise for kernels that give both gradients. Config None is the algorithm's own guess, if it favours one."""
-    problems, limit = (dx.problem, dw.problem), dx.options.workspace_limit
-    for first, *_ in by_algorithm(dx):
-        name, algorithm = first.algorithm, algorithms.load(first.algorithm)
-        both_grads: Callable[..., Any] | None = getattr(algorithm, "both_grads", None)
-        if both_grads is None or dw.named not in (None, name) or isinstance(tilings(name, dw), str):
-            continue
-        configs: Sequence[Hashable] = [None] if both_grads(*problems) else []
-        if hasattr(algorithm, "both_grads_configs"):
-            configs = [*configs, *algorithm.both_grads_configs(*problems)]
-        found = [Candidate(problems, name, config) for config in configs]
-        if found and (limit is None or sum(map(found[0].workspace_bytes, problems)) <= limit):
-            yield found
-
-
-def joint_guess(dx: Request, dw: Request) -> Candidate | None:
-    """The heuristic's choice for both gradients, if that is one kernel."""
-    name = guess(dx).algorithm
-    if name != guess(dw).algorithm or not hasattr(algorithms.load(name), "both_grads"):
-        return None
-    wanted = Candidate((dx.problem, dw.problem), name, None)
-    return wanted if wanted in next(joint_by_algorithm(dx, dw), []) else None
+    reasons = "; ".join(f"{name}: {tilings(name, request)}" for name in heuristic.ranking(request.problem))
+    return UnsupportedError(f"no algorithm can run {what}: {reasons}")
 
 
 def _whole_batch(config: Any) -> Hashable:
-    return dataclasses.replace(config, images=None) if hasattr(config, "images") else config
+    """XLA would gather a batch that a portable algorithm took in steps."""
+    return dataclasses.replace(config, images=None) if isinstance(config, common.Config) else config

@@ -32,7 +32,7 @@ class Options:
     accumulate: str = "float32"
     cache_dir: str | None = None
     interpret: bool = False
-    avoids_cudnn: bool = False  # Not a user's setting: a rewrite saw that a call to cuDNN would not pay here.
+    approximate: bool = False
 
     def algorithm_for(self, pass_name: Pass) -> str | None:
         return self.algorithm[PASSES.index(pass_name)]
@@ -65,6 +65,7 @@ def options(
     accumulate: DTypeLike = _INHERIT,
     cache_dir: str | os.PathLike[str] | None = _INHERIT,
     interpret: bool = _INHERIT,
+    approximate: bool = _INHERIT,
 ) -> Iterator[None]:
     """Sets how the convolutions traced in this block, and their derivatives, are computed.
 
@@ -80,6 +81,8 @@ def options(
       accumulate: float32, or a half dtype to let kernels sum operands of that dtype in it, faster and less exactly.
       cache_dir: where measurements are kept; by default `JCONV_CACHE_DIR`, or else the user's cache folder.
       interpret: run the GPU kernels in Pallas's interpreter, to test them without a GPU.
+      approximate: let the heuristic and the tuner pick algorithms, like "fft", whose error is not local: exact zeros,
+        signs and causality then hold only to within rounding of the largest values.
 
     >>> with jconv.options(algorithm="xla"):
     ...     jconv.conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1))).shape
@@ -93,6 +96,7 @@ def options(
         accumulate=accumulate,
         cache_dir=cache_dir,
         interpret=interpret,
+        approximate=approximate,
     )
     changes = {name: _normalise(name, value) for name, value in given.items() if value is not _INHERIT}
     if isinstance(algorithm, Mapping):
@@ -107,7 +111,7 @@ def _normalise(name: str, value: Any) -> Any:
             check_name(name, value, TUNING_MODES)
         case "algorithm":
             return _per_pass(value)
-        case "deterministic" | "interpret":
+        case "deterministic" | "interpret" | "approximate":
             if not isinstance(value, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, but is {value!r}")
             return bool(value)

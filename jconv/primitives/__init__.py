@@ -17,6 +17,7 @@ from jconv.primitives.passes import (
     filter_grad_p,
     forward_p,
     input_grad_p,
+    spec_of,
     tangent_p,
 )
 
@@ -34,5 +35,6 @@ __all__ = [
     "fused_p",
     "fused_tangent_p",
     "input_grad_p",
+    "spec_of",
     "tangent_p",
 ]

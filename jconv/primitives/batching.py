@@ -16,7 +16,7 @@ from jconv.primitives import sharding
 from jconv.primitives.fused import fused_p
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, convolve
 from jconv.spec import ROLES, ConvSpec, Pass
-from jconv.work import ROLE_OF, Fusion
+from jconv.work import ROLE_OF, Work
 
 
 def _batch(
@@ -77,14 +77,15 @@ def _split(shape: tuple[int, ...], axis: int, runs: int) -> tuple[int, ...]:
 
 
 def _batch_fused(
-    operands: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, fusion: Fusion, spec: ConvSpec, **params: Any
+    operands: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, work: Work, **params: Any
 ) -> tuple[Any, Any]:
     """Stays fused where only activations are mapped, and nothing is summed over the batch."""
-    roles = [ROLE_OF.get(name, "w") for name in fusion.operands]
+    roles = [ROLE_OF.get(name, "w") for name in work.operands]
     counts = {role: a.shape[axis] for role, a, axis in zip(roles, operands, mapped_axes) if axis is not None}
     count, explicit = next(iter(counts.values())), any(jax.typeof(a).sharding.mesh.explicit_axes for a in operands)
-    if "w" in counts or "sum" in fusion.results or explicit:
-        return _batch_composite(fused_p, operands, mapped_axes, fusion=fusion, spec=spec, **params)
+    if "w" in counts or "sum" in work.results or explicit:
+        return _batch_composite(fused_p, operands, mapped_axes, work=work, **params)
+    spec = work.spec
     larger, at = spec.replace(batch=count * spec.batch), spec.layout.y[0]
 
     def fold(role: Role, array: jax.Array, axis: int | None) -> jax.Array:
@@ -92,7 +93,7 @@ def _batch_fused(
         return jnp.moveaxis(stack, 0, spec.layout.axes(role)[0]).reshape(larger.shape(role))
 
     folded = [a if role == "w" else fold(role, a, axis) for role, a, axis in zip(roles, operands, mapped_axes)]
-    results = fused_p.bind(*folded, fusion=fusion, spec=larger, **params)
+    results = fused_p.bind(*folded, work=work.replace(spec=larger), **params)
     return [y.reshape(*spec.y_shape[:at], count, *spec.y_shape[at:]) for y in results], [at] * len(results)
 
 

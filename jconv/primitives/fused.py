@@ -2,12 +2,12 @@
 
 `fused_p` is the forward pass. Its derivative is one `fused_tangent_p`, whose transpose is one `fused_grads_p`. These
 two take the raw `x`, so the activated input is never saved. Each means exactly its entry in `COMPOSITES`, on which its
-other rules fall back, and so does its lowering where no kernel applies.
+other rules fall back.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,20 +16,19 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jconv import activations, compat
-from jconv.layout import Role
+from jconv import compat
 from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.passes import COMPOSITES, convolve
 from jconv.spec import ConvSpec
-from jconv.work import Fusion
+from jconv.work import PROLOGUE, RESULT_OF, Arrays, Work
 
 Named = Mapping[str, Any]
 
 FUSED = fused_p, fused_tangent_p, fused_grads_p = tuple(
     Primitive(f"jconv_{name}") for name in ("fused", "fused_tangent", "fused_grads")
 )
-_SAVED = ("x", "w", "input_scale", "input_bias")  # What the derivatives need, beside the gate.
+_SAVED = ("x", "w", *PROLOGUE)  # What the derivatives need, beside the gate.
 
 
 def convolve_fused(
@@ -38,21 +37,18 @@ def convolve_fused(
     *,
     spec: ConvSpec,
     options: Options,
-    input_scale: jax.Array | None = None,
-    input_bias: jax.Array | None = None,
     input_activation: str | None = None,
-    bias: jax.Array | None = None,
-    residual: jax.Array | None = None,
     activation: str | None = None,
     moments: bool = False,
+    **operands: jax.Array | None,
 ) -> list[jax.Array]:
-    """Binds the forward pass. Returns `[y]`, or with `moments` `[y, sum, squares]`.
+    """Binds the forward pass, with the other operands of `jconv.work` by name. Returns `[y]`, or `[y, sum, squares]`.
 
-    `x`, `residual` and `y` are in `spec.compute_dtype`, and what has a value for each channel in `spec.sum_dtype`.
+    `x`, `residual` and `y` are in `spec.compute_dtype`.
     """
-    operands = dict(x=x, w=w, input_scale=input_scale, input_bias=input_bias, bias=bias, residual=residual)
-    fusion = Fusion((), ("y", "sum", "squares") if moments else ("y",), input_activation, activation)
-    return list(_bind(fused_p, operands, fusion, spec=spec, options=options).values())
+    work = Work(spec, (), ("y", "sum", "squares") if moments else ("y",), input_activation, activation)
+    ordered = dict.fromkeys([*_SAVED, "bias", "residual"]) | operands | {"x": x, "w": w}
+    return list(_bind(fused_p, ordered, work, options).values())
 
 
 def fused_filter_grad(
@@ -62,116 +58,83 @@ def fused_filter_grad(
     spec: ConvSpec,
     out_dtype: Any,
     options: Options,
-    input_scale: jax.Array | None = None,
-    input_bias: jax.Array | None = None,
     input_activation: str | None = None,
+    **vectors: jax.Array,
 ) -> jax.Array:
     """Binds the filter gradient of `convolve_fused`."""
     w = jnp.zeros(spec.w_shape, out_dtype)  # Only its type matters.
-    operands = dict(x=x, w=w, input_scale=input_scale, input_bias=input_bias, dy=dy)
-    return _bind(fused_grads_p, operands, Fusion((), ("dw",), input_activation), spec=spec, options=options)["dw"]
+    operands = dict.fromkeys(_SAVED) | vectors | {"x": x, "w": w, "dy": dy}
+    return _bind(fused_grads_p, operands, Work(spec, (), ("dw",), input_activation), options)["dw"]
 
 
-def _bind(primitive: Primitive, operands: Named, fusion: Fusion, **params: Any) -> dict[str, jax.Array]:
+def _bind(primitive: Primitive, operands: Named, work: Work, options: Options) -> dict[str, jax.Array]:
     given = {name: array for name, array in operands.items() if array is not None}
     arrays = sharding.varying_alike(*given.values())
-    return dict(zip(fusion.results, primitive.bind(*arrays, fusion=fusion.replace(operands=tuple(given)), **params)))
+    return dict(zip(work.results, primitive.bind(*arrays, work=work.replace(operands=tuple(given)), options=options)))
 
 
-def _before_activation(arrays: Named, fusion: Fusion, spec: ConvSpec, options: Options) -> jax.Array:
-    def term(name: str, role: Role) -> jax.Array:
-        return arrays[name].reshape(spec.layout.place(role, (1, -1, *(1,) * spec.rank)))
+def _composition(*operands: jax.Array, work: Work, options: Options) -> list[jax.Array]:
+    """The work's reference, around the primitives of its bare passes."""
 
-    x = arrays["x"]
-    if fusion.has_prologue:
-        x = x.astype(spec.sum_dtype)
-        x = x * term("input_scale", "x") if "input_scale" in arrays else x
-        x = x + term("input_bias", "x") if "input_bias" in arrays else x
-        x = activations.resolve("input_activation", fusion.input_activation)(x).astype(spec.compute_dtype)
-    z = convolve("forward", x, arrays["w"], spec=spec, out_dtype=spec.compute_dtype, options=options)
-    z = z.astype(spec.sum_dtype)
-    z = z + term("bias", "y") if "bias" in arrays else z
-    return z + arrays["residual"].astype(z.dtype) if "residual" in arrays else z
+    def bare(arrays: Arrays) -> Arrays:
+        results = {}
+        for name in work.passes:
+            a, b = (arrays[operand] for operand in Work.of(work.spec, name).operands)
+            like = arrays["w" if name == "filter_grad" else "x"]
+            result = convolve(name, a, b, spec=work.spec, out_dtype=like.dtype, options=options)
+            results[RESULT_OF[name]] = result if name == "forward" else sharding.sharded_like(result, jax.typeof(like))
+        return results
 
-
-def _through_activation(value: jax.Array, arrays: Named, fusion: Fusion) -> jax.Array:
-    """`value` times the activation's slope."""
-    if fusion.activation is None:
-        return value
-    return jax.jvp(activations.NAMED[fusion.activation], [arrays["gate"].astype(value.dtype)], [value])[1]
+    results = work.reference(dict(zip(work.operands, operands)), bare)
+    return [results[name] for name in work.results]
 
 
-def _as_function_of(names: Sequence[str], arrays: Named, *params: Any) -> tuple[Callable[..., jax.Array], list[Any]]:
-    """`z` as a function of the named operands, and their values. No derivative depends on the bias, so it is zero."""
-    primals = [arrays[name] if name != "bias" else _zero_bias(arrays["x"], params[1]) for name in names]
-    return lambda *values: _before_activation({**arrays, **dict(zip(names, values))}, *params), primals
+def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Array]:
+    arrays, spec = dict(zip(work.operands, operands)), work.spec
+    moving = [name[1:] for name in work.operands if name.startswith("d") and name != "dbias"]
+
+    def layer(*values: jax.Array) -> jax.Array:
+        moved = arrays | dict(zip(moving, values))
+        return convolve(
+            "forward", work.prologue(moved), moved["w"], spec=spec, out_dtype=spec.compute_dtype, options=options
+        )
+
+    _, dz = jax.jvp(layer, [arrays[name] for name in moving], [arrays[f"d{name}"] for name in moving])
+    dz = dz.astype(spec.sum_dtype) + (work.spread(arrays["dbias"], "y") if "dbias" in arrays else 0)
+    return [work.times_slope(dz, arrays).astype(spec.compute_dtype)]
 
 
-def _zero_bias(x: jax.Array, spec: ConvSpec) -> jax.Array:
-    return sharding.varying_alike(jnp.zeros(spec.out_channels, spec.sum_dtype), x)[0]
-
-
-def _channel_sums(y: jax.Array, spec: ConvSpec) -> jax.Array:
-    return y.sum([axis for axis in range(y.ndim) if axis != spec.layout.y[1]])
-
-
-def _forward(*operands: jax.Array, fusion: Fusion, spec: ConvSpec, options: Options) -> list[jax.Array]:
-    z = _before_activation(dict(zip(fusion.operands, operands)), fusion, spec, options)
-    y = activations.resolve("activation", fusion.activation)(z).astype(spec.compute_dtype)
-    results = {"y": y} | ({"z": z.astype(y.dtype)} if "z" in fusion.results else {})
-    if "sum" in fusion.results:
-        wide = y.astype(spec.sum_dtype)
-        results |= {"sum": _channel_sums(wide, spec), "squares": _channel_sums(wide * wide, spec)}
-    return [results[name] for name in fusion.results]
-
-
-def _tangent(*operands: jax.Array, fusion: Fusion, spec: ConvSpec, options: Options) -> list[jax.Array]:
-    arrays = dict(zip(fusion.operands, operands))
-    moving = [name[1:] for name in fusion.operands if name.startswith("d")]
-    z, primals = _as_function_of(moving, arrays, fusion, spec, options)
-    _, dz = jax.jvp(z, primals, [arrays[f"d{name}"] for name in moving])
-    return [_through_activation(dz, arrays, fusion).astype(spec.compute_dtype)]
-
-
-def _grads(*operands: jax.Array, fusion: Fusion, spec: ConvSpec, options: Options) -> list[jax.Array]:
-    arrays = dict(zip(fusion.operands, operands))
-    z, primals = _as_function_of([name[1:] for name in fusion.results], arrays, fusion, spec, options)
-    out, pull_back = jax.vjp(z, *primals)
-    dz = _through_activation(arrays["dy"].astype(spec.sum_dtype), arrays, fusion)
-    return list(pull_back(sharding.sharded_like(dz, jax.typeof(out))))
-
-
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, fusion: Fusion, **params: Any) -> tuple[Any, Any]:
-    spec, arrays = params["spec"], dict(zip(fusion.operands, primals))
-    moving = {f"d{name}": t for name, t in zip(fusion.operands, tangents) if not isinstance(t, ad.Zero)}
-    out = _bind(fused_p, arrays, fusion.replace(results=tuple(dict.fromkeys([*fusion.results, fusion.gate]))), **params)
-    saved, gate = {name: arrays.get(name) for name in _SAVED}, {"gate": out[fusion.gate]}
-    linear = fusion.replace(results=("dy",))
-    if "dresidual" in moving or "z" in fusion.results:
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
+    spec, arrays = work.spec, dict(zip(work.operands, primals))
+    moving = {f"d{name}": t for name, t in zip(work.operands, tangents) if not isinstance(t, ad.Zero)}
+    out = _bind(fused_p, arrays, work.replace(results=tuple(dict.fromkeys([*work.results, work.gate]))), options)
+    saved, gate = {name: arrays.get(name) for name in _SAVED}, {"gate": out[work.gate]}
+    linear = work.replace(results=("dy",))
+    if "dresidual" in moving or "z" in work.results:
         # Then `dz` is wanted in memory, and XLA makes it in whichever fusion makes `dy`.
         terms = [moving.pop("dresidual")] if "dresidual" in moving else []
         if moving:
-            terms += _bind(fused_tangent_p, saved | moving, linear.replace(activation=None), **params).values()
+            terms += _bind(fused_tangent_p, saved | moving, linear.replace(activation=None), options).values()
         dz = sum(terms[1:], terms[0])
-        d = {"z": dz, "y": _through_activation(dz.astype(spec.sum_dtype), gate, fusion).astype(dz.dtype)}
+        d = {"z": dz, "y": work.times_slope(dz.astype(spec.sum_dtype), gate).astype(dz.dtype)}
     else:
-        d = {"y": _bind(fused_tangent_p, saved | (gate if fusion.activation else {}) | moving, linear, **params)["dy"]}
-    if "sum" in fusion.results:
+        d = {"y": _bind(fused_tangent_p, saved | (gate if work.activation else {}) | moving, linear, options)["dy"]}
+    if "sum" in work.results:
         y, dy = (array.astype(spec.sum_dtype) for array in (out["y"], d["y"]))
-        d |= {"sum": _channel_sums(dy, spec), "squares": 2 * _channel_sums(y * dy, spec)}
-    results = [out[name] for name in fusion.results]
-    return results, [sharding.sharded_like(d[name], jax.typeof(out[name])) for name in fusion.results]
+        d |= {"sum": work.channel_sums(dy), "squares": 2 * work.channel_sums(y * dy)}
+    results = [out[name] for name in work.results]
+    return results, [sharding.sharded_like(d[name], jax.typeof(out[name])) for name in work.results]
 
 
-def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, fusion: Fusion, **params: Any) -> list[Any]:
-    (dy,), arrays = cotangents, dict(zip(fusion.operands, operands))
+def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, work: Work, options: Options) -> list[Any]:
+    (dy,), arrays = cotangents, dict(zip(work.operands, operands))
     if isinstance(dy, ad.Zero):
         return [None] * len(operands)
     wanted = tuple(name for name, array in arrays.items() if ad.is_undefined_primal(array))
     if not all(name.startswith("d") for name in wanted):
-        return _composite_transpose(fused_tangent_p, cotangents, *operands, fusion=fusion, **params)
+        return _composite_transpose(fused_tangent_p, cotangents, *operands, work=work, options=options)
     known = {name: array for name, array in arrays.items() if not name.startswith("d")}
-    grads = _bind(fused_grads_p, known | {"dy": dy}, fusion.replace(results=wanted), **params)
+    grads = _bind(fused_grads_p, known | {"dy": dy}, work.replace(results=wanted), options)
     return [sharding.sharded_like(grads[n], a.aval.to_ct_aval()) if n in grads else None for n, a in arrays.items()]
 
 
@@ -192,11 +155,11 @@ def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], J
     """XLA cannot remove part of a kernel, so gradients, moments and a `z` that nothing reads are removed here."""
     if not any(used):
         return [False] * len(eqn.invars), None
-    fusion = eqn.params["fusion"]
-    wanted = {"y", *itertools.compress(fusion.results, used)}
+    work = eqn.params["work"]
+    wanted = {"y", *itertools.compress(work.results, used)}
     wanted |= {"sum", "squares"} if wanted & {"sum", "squares"} else set()
-    kept = {name: var for name, var in zip(fusion.results, eqn.outvars) if name in wanted}
-    params = dict(eqn.params, fusion=fusion.replace(results=tuple(kept)))
+    kept = {name: var for name, var in zip(work.results, eqn.outvars) if name in wanted}
+    params = dict(eqn.params, work=work.replace(results=tuple(kept)))
     return [True] * len(eqn.invars), eqn.replace(outvars=list(kept.values()), params=params)
 
 
@@ -204,7 +167,7 @@ def _types(primitive: Primitive, *avals: ShapedArray, **params: Any) -> list[Any
     return jax.make_jaxpr(functools.partial(COMPOSITES[primitive], **params))(*avals).out_avals
 
 
-COMPOSITES.update({fused_p: _forward, fused_tangent_p: _tangent, fused_grads_p: _grads})
+COMPOSITES.update({fused_p: _composition, fused_tangent_p: _tangent, fused_grads_p: _composition})
 for _primitive in FUSED:
     _primitive.multiple_results = True
     _primitive.def_abstract_eval(functools.partial(_types, _primitive))

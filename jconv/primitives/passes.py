@@ -9,7 +9,7 @@ exactly its entry in `COMPOSITES`, on which its other rules fall back.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,6 +38,11 @@ def convolve(
     return PRIMITIVES[pass_name].bind(
         *sharding.varying_alike(a, b), spec=spec, out_dtype=jnp.dtype(out_dtype), options=options
     )
+
+
+def spec_of(params: Mapping[str, Any]) -> ConvSpec:
+    """From the parameters of any of jconv's primitives."""
+    return params["work"].spec if "work" in params else params["spec"]
 
 
 def _tangent(x: jax.Array, w: jax.Array, dx: jax.Array, dw: jax.Array, **params: Any) -> jax.Array:

@@ -6,72 +6,35 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
-from jconv.layout import Role
-from jconv.planning import fused, placement
+from jconv.planning import placement
 from jconv.planning.candidates import Request
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
-from jconv.primitives.passes import (
-    COMPOSITES,
-    PRIMITIVES,
-    both_grads_p,
-    filter_grad_p,
-    forward_p,
-    input_grad_p,
-    tangent_p,
-)
-from jconv.spec import ROLES, Pass
-from jconv.work import gradients_among
+from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
+from jconv.spec import ROLES
+from jconv.work import ROLE_OF, Work, gradients_among
 
-PASS_OF: dict[Primitive, Pass] = {primitive: name for name, primitive in PRIMITIVES.items()}
-
-
-def operand_roles(primitive: Primitive) -> tuple[Role, ...]:
-    return ("x", "w", "y") if primitive is both_grads_p else ROLES[PASS_OF[primitive]][:2]
+_PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
+PLANNED = (*_PASSES, fused_p, fused_grads_p)
+"""The primitives that are one piece of work each. A tangent is lowered as the forward passes that it is made of."""
 
 
 def requests(
     primitive: Primitive, avals: Sequence[Any], params: dict[str, Any], device: Device, device_count: int
 ) -> list[Request]:
-    """One for each result of a pass or of `both_grads_p`."""
-    spec = params["spec"]
-    where = placement.find(spec, dict(zip(operand_roles(primitive), avals)), device_count)
-    results: dict[Pass, Any]
-    if primitive is both_grads_p:
-        results = {"input_grad": avals[0].dtype, "filter_grad": avals[1].dtype}
+    """One for each piece of work with a convolution in it, for an equation of any primitive."""
+    if primitive in PLANNED:
+        works = [params.get("work") or Work.of(params["spec"], *_PASSES[primitive])]
+    elif primitive in (tangent_p, fused_tangent_p):
+        moving = params["work"].operands if "work" in params else ("dx", "dw")
+        works = [Work.of(spec_of(params), "forward")] * len(gradients_among(moving))
     else:
-        results = {PASS_OF[primitive]: params["out_dtype"]}
-    return [Request.pose(name, spec, dtype, params["options"], device, where) for name, dtype in results.items()]
-
-
-def all_requests(
-    primitive: Primitive, avals: Sequence[Any], params: dict[str, Any], device: Device, device_count: int
-) -> list[list[Request]]:
-    """Those of an equation of any primitive, in the groups that are decided together."""
-    parts = [requests(*part, device, device_count) for part in _plain_parts(primitive, avals, params)]
-    if primitive in (fused_p, fused_grads_p) and not params["spec"].is_empty:
-        return [fused.posed(part, params["fusion"], COMPOSITES[primitive]) for part in parts]
-    return parts
-
-
-def _plain_parts(
-    primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]
-) -> list[tuple[Primitive, Sequence[Any], dict[str, Any]]]:
-    """The passes and joint gradients in an equation of any primitive, each as the arguments of `requests`."""
-    if primitive in PASS_OF or primitive is both_grads_p:
-        return [(primitive, avals, params)]
-    if primitive is tangent_p:
-        x, w, dx, dw = avals
-        return [(forward_p, [dx, w], params), (forward_p, [x, dw], params)]
-    if primitive not in (fused_p, fused_tangent_p, fused_grads_p):
         return []
-    fusion = params["fusion"]
-    x, w, dy = (dict(zip(fusion.operands, avals)).get(name) for name in ("x", "w", "dy"))
-    like_x, like_w = (params | {"out_dtype": aval.dtype} for aval in avals[:2])
-    if primitive is fused_p:
-        return [(forward_p, [x, w], like_x)]
-    if primitive is fused_tangent_p:
-        return [(forward_p, [x, w], like_x)] * sum(gradients_among(fusion.operands))
-    by_input, by_filter = gradients_among(fusion.results)
-    if by_input and by_filter:
-        return [(both_grads_p, [x, w, dy], params)]
-    return [(input_grad_p, [dy, w], like_x)] * by_input + [(filter_grad_p, [x, dy], like_w)] * by_filter
+
+    def pose(work: Work) -> Request:
+        operands = {ROLE_OF[name]: aval for name, aval in zip(work.operands, avals) if name in ("x", "w", "dy")}
+        # Without a dtype of its own, a gradient has that of what it is the gradient of, and `y` that of `x`.
+        like = lambda name: operands["w" if ROLES[name][2] == "w" else "x"].dtype
+        dtypes = [params.get("out_dtype") or like(name) for name in work.passes]
+        return Request.pose(work, dtypes, params["options"], device, placement.find(work.spec, operands, device_count))
+
+    return [pose(work) for work in works if work.passes]

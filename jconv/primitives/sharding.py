@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,11 +16,10 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jconv import compat
 from jconv.layout import Role
 from jconv.planning import placement
-from jconv.planning.candidates import Candidate
 from jconv.planning.placement import Placement
-from jconv.planning.planner import Choice
+from jconv.planning.plans import Kernel, Plan
 from jconv.spec import ROLES, ConvSpec, Pass
-from jconv.work import ROLE_OF, Fusion
+from jconv.work import ROLE_OF
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -120,26 +120,29 @@ def pinned(array: jax.Array, aval: Any) -> jax.Array:
     return lax.with_sharding_constraint(array, NamedSharding(_automatic(mesh), aval.sharding.spec))
 
 
-def on_shards(choice: Choice, spec: ConvSpec, device_count: int) -> Callable[..., list[jax.Array]]:
-    """Within `untyped`, the chosen candidate as a function of whole operands."""
-    candidate, where = choice.candidate, choice.request.placement
+def on_shards(plan: Plan, where: Placement, spec: ConvSpec, device_count: int) -> Callable[..., list[jax.Array]]:
+    """Within `untyped`, a plan for one device's shard as a function of whole operands. `spec` is over all devices."""
     # XLA splits an ungrouped convolution by whichever axis is really sharded, where we could only guess.
     guessed = where.mesh is not None and bool(where.mesh.auto_axes) and spec.groups == 1
-    if candidate.algorithm == "xla" and (guessed or where.obstacle):
-        return _partitioned_by_xla(candidate, spec, device_count)
-    return _mapped(candidate, where, spec)
+
+    def launch(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
+        if kernel.traits.is_xlas_own and (guessed or where.obstacle):
+            return _partitioned_by_xla(kernel, spec, device_count)(*operands)
+        return _mapped(kernel, where, spec)(*operands)
+
+    return functools.partial(plan.run, launch=launch)
 
 
-def _partitioned_by_xla(candidate: Candidate, spec: ConvSpec, device_count: int) -> Callable[..., list[jax.Array]]:
+def _partitioned_by_xla(kernel: Kernel, spec: ConvSpec, device_count: int) -> Callable[..., list[jax.Array]]:
     """Keeps clear of the sums that XLA gets wrong: over space, over taps, and over the batch if there are groups."""
-    (problem,) = candidate.problems
-    posed = lambda **changes: dataclasses.replace(candidate, problems=(problem.replace(**changes),))
+    problem = kernel.problem
+    posed = lambda **changes: dataclasses.replace(kernel, problem=problem.replace(**changes))
     mesh = placement.mesh_with_replicas(device_count) if compat.PARTITIONER_ADDS_REPLICAS else None
     if mesh is None:
         return posed(spec=spec).run
     if problem.pass_name == "filter_grad" and spec.groups > 1:
         where, sums = placement.over_every_axis(spec, mesh), jnp.promote_types(problem.out_dtype, spec.sum_dtype)
-        return _mapped(posed(spec=where.shard(spec), out_dtype=sums), where, spec)
+        return _mapped(posed(spec=where.shard(spec), out_dtypes=(sums,)), where, spec)
 
     def whole_in_space(role: Role, array: jax.Array) -> jax.Array:
         if role != "w" and problem.pass_name != "filter_grad":
@@ -147,42 +150,25 @@ def _partitioned_by_xla(candidate: Candidate, spec: ConvSpec, device_count: int)
         entries = spec.layout.place(role, (*(PartitionSpec.UNCONSTRAINED,) * 2, *(None,) * spec.rank))
         return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*entries)))
 
-    return lambda *operands: posed(spec=spec).run(*map(whole_in_space, candidate.roles, operands))
+    return lambda *operands: posed(spec=spec).run(*map(whole_in_space, ROLES[problem.pass_name], operands))
 
 
-def fused_on_shards(
-    kernels: Callable[..., list[jax.Array]], fusion: Fusion, where: Placement, spec: ConvSpec
-) -> Callable[..., list[jax.Array]]:
-    """Within `untyped`, fused kernels as a function of whole operands."""
-    operands, results = ([ROLE_OF.get(name, "w") for name in names] for names in (fusion.operands, fusion.results))
-    return _shard_map(kernels, operands, results, where, spec)
-
-
-def _mapped(candidate: Candidate, where: Placement, spec: ConvSpec) -> Callable[..., list[jax.Array]]:
-    results = [ROLES[problem.pass_name][2] for problem in candidate.problems]
-    return _shard_map(candidate.run, candidate.roles, results, where, spec)
-
-
-def _shard_map(
-    run: Callable[..., list[jax.Array]],
-    operands: Sequence[Role],
-    results: Sequence[Role],
-    where: Placement,
-    spec: ConvSpec,
-) -> Callable[..., list[jax.Array]]:
-    """Splits activations by batch. Anything in a filter's role is whole on each device, or summed over them."""
+def _mapped(kernel: Kernel, where: Placement, spec: ConvSpec) -> Callable[..., list[jax.Array]]:
+    """Splits activations by batch. Any other array is whole on each device, or summed over them."""
     if where.mesh is None:
-        return run
-    partition = lambda role: PartitionSpec() if role == "w" else where.partition(spec, role)
+        return kernel.run
+    work = kernel.problem.work
+    is_whole = lambda name: ROLE_OF.get(name, "w") == "w"
+    partition = lambda name: PartitionSpec() if is_whole(name) else where.partition(spec, ROLE_OF[name])
 
     def on_one_device(*arrays: jax.Array) -> list[jax.Array]:
-        return [lax.psum(a, where.batch_axes) if role == "w" else a for role, a in zip(results, run(*arrays))]
+        return [lax.psum(a, where.batch_axes) if is_whole(n) else a for n, a in zip(work.results, kernel.run(*arrays))]
 
     return jax.shard_map(
         on_one_device,
         mesh=_automatic(where.mesh),
-        in_specs=tuple(map(partition, operands)),
-        out_specs=list(map(partition, results)),
+        in_specs=tuple(map(partition, work.operands)),
+        out_specs=list(map(partition, work.results)),
         axis_names={*where.mesh.explicit_axes, *where.mesh.auto_axes},
         check_vma=False,
     )

@@ -13,6 +13,7 @@ from jconv.planning.candidates import Request
 from jconv.planning.placement import Placement
 from jconv.planning.tuning import cache
 from jconv.spec import ConvSpec
+from jconv.work import Work
 
 
 def build_info() -> dict[str, Any]:
@@ -42,7 +43,7 @@ def _is_usable(name: str, device: Device) -> bool:
     for taps in (3, 31):
         padding, layout = ((taps // 2, taps // 2),) * 2, Layout.channels_last(2)
         spec = ConvSpec(8, (32, 32), (taps, taps), 64, 64, 64, ones, padding, ones, False, layout, half)
-        request = Request.pose("forward", spec, half, options.current(), device, Placement())
+        request = Request.pose(Work.of(spec, "forward"), [half], options.current(), device, Placement())
         if algorithms.load(name).why_not(request.problem) is None:
             return True
     return False

@@ -9,6 +9,7 @@ from typing import Any
 from jconv import tables
 from jconv.errors import UnsupportedError, by
 from jconv.ir import source, tracing
+from jconv.planning.candidates import Request
 from jconv.reports import sites
 from jconv.reports.plan import PassPlan, pass_plans
 from jconv.spec import ConvSpec
@@ -80,12 +81,12 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     [('forward', 'matmul')]
     """
     plans_for, rows = functools.cache(_plans), []
-    for site in sites.of_call(f, args, platform):
-        ops = [request.problem.pass_name for request in site.requests] or ["forward"]
-        for op, plan in zip(ops, plans_for(dataclasses.replace(site, source=""))):
+    for site in sites.of_call(f, args, platform)[1]:
+        passes = site.request.problem.work.passes if site.request else ["forward"]
+        for op, plan in zip(passes, plans_for(site.request, site.routed, site.used)):
             layer = "" if site.spec is None else in_brief(site.spec)
             choice = plan.algorithm, plan.reason, layer, plan.workspace_bytes, plan.rejected, plan.fused
-            rows.append(Convolution(op, site.source, *choice))
+            rows.append(Convolution(op, site.op.source, *choice))
     return Explanation(rows)
 
 
@@ -97,25 +98,20 @@ def in_brief(spec: ConvSpec) -> str:
     return f"{dtype} {by((spec.batch, *spec.size, spec.in_channels))} {kind}{by(spec.taps)}{stride}"
 
 
-def _plans(site: sites.Site) -> list[PassPlan]:
-    if not site.requests:
+def _plans(request: Request | None, routed: bool, used: bool) -> list[PassPlan]:
+    if request is None:
         return [PassPlan("xla", 0, {}, "only lax computes this kind of convolution")]
     try:
-        plans = pass_plans(site.requests)
+        plans = pass_plans(request)
     except UnsupportedError as error:
-        if site.routed and site.used:
+        if routed and used:
             raise
-        plans = [PassPlan("none", 0, {}, str(error))] * len(site.requests)
-    if not site.routed:
+        plans = [PassPlan("none", 0, {}, str(error))] * len(request.problem.passes)
+    if not routed:
         advice = "a lax convolution, which jconv does not see; jconv.accelerate would use"
         plans = [PassPlan("xla", 0, {}, f"{advice} {plan.algorithm}") for plan in plans]
-    if not site.used:
-        unused = "nothing uses its result, so it is not compiled"
-        return [dataclasses.replace(plan, reason=unused, fused=()) for plan in plans]
-    if site.fusion and site.fusion.steps != ["conv"] and not plans[0].fused:
-        apart = f"no kernel here fuses {' > '.join(site.fusion.steps)}, so the steps around it are left to XLA"
-        return [dataclasses.replace(plan, reason=f"{plan.reason}; {apart}") for plan in plans]
-    return plans
+    unused = "nothing uses its result, so it is not compiled"
+    return plans if used else [dataclasses.replace(plan, reason=unused, fused=()) for plan in plans]
 
 
 def _gist(row: Convolution) -> str:

@@ -1,19 +1,19 @@
 """The choice of algorithm for one layer, with the reason against each other."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jconv import primitives, tables
+from jconv import algorithms, primitives, tables
 from jconv.ir.program import Op, Program
 from jconv.ops.conv import conv
 from jconv.planning import planner
 from jconv.planning.candidates import Request
 from jconv.primitives.requests import requests
-from jconv.reports import sites
+from jconv.reports import reasons, sites
 from jconv.spec import PASSES
 
 
@@ -23,7 +23,7 @@ class PassPlan:
 
     Attributes:
       algorithm: its name, or "none" for an empty convolution.
-      workspace_bytes: the scratch memory that it takes on each device.
+      workspace_bytes: the scratch memory that it takes on each device. A kernel for two passes counts with the second.
       rejected: for each other algorithm, why not.
       reason: why this one.
       config: its tile sizes, if it has any.
@@ -39,7 +39,7 @@ class PassPlan:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan(tables.Printable):
+class LayerPlan(tables.Printable):
     """How a layer's three passes will run. It prints as a table."""
 
     forward: PassPlan
@@ -55,7 +55,7 @@ class Plan(tables.Printable):
         return tables.Table(("pass", "algorithm", "workspace", "reason"), rows)
 
 
-def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **keywords: Any) -> Plan:
+def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **keywords: Any) -> LayerPlan:
     """Says how `conv(x, w, bias, **keywords)` and its gradients will run under the present options. Runs nothing.
 
     The gradients are planned as training takes them: both at once. A named algorithm that cannot run a pass raises
@@ -76,32 +76,44 @@ def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **key
     if tuple in (type(x), type(w)):
         raise TypeError("plan needs dtypes as well as shapes; pass arrays, or jax.ShapeDtypeStruct(shape, dtype)")
     closed, device, count = sites.trace(lambda *operands: conv(*operands, **keywords), (x, w, bias), platform)
-    (op,) = (op for op in Program.from_jaxpr(closed).walk() if "spec" in op.params)
+    (op,) = (op for op in Program.from_jaxpr(closed).walk() if "options" in op.params)
     if op.eqn.primitive is primitives.fused_p:
-        found = sites.of_program(_with_gradients(op), device, count)
-        return Plan(*(plan for site in found for plan in pass_plans(site.requests)))
-    operands, spec = [value.aval for value in op.inputs], op.params["spec"]
-    # The gradients of integers exist only as `conv_input_grad` and `conv_filter_grad`, which return their sums.
-    differentiated = [a if jnp.issubdtype(a.dtype, jnp.floating) else a.update(dtype=spec.sum_dtype) for a in operands]
-    forward = requests(primitives.forward_p, operands, op.params, device, count)
-    gradients = requests(primitives.both_grads_p, [*differentiated, op.outputs[0].aval], op.params, device, count)
-    return Plan(*pass_plans(forward), *pass_plans(gradients))
+        asked = [site.request for site in sites.of_program(_with_gradients(op), device, count) if site.request]
+    else:
+        operands, sums = [value.aval for value in op.inputs], op.params["spec"].sum_dtype
+        # The gradients of integers exist only as `conv_input_grad` and `conv_filter_grad`, which return their sums.
+        differentiated = [a if jnp.issubdtype(a.dtype, jnp.floating) else a.update(dtype=sums) for a in operands]
+        gradients = [*differentiated, op.outputs[0].aval], op.params | {"out_dtype": None}
+        asked = requests(primitives.forward_p, operands, op.params, device, count)
+        asked += requests(primitives.both_grads_p, *gradients, device, count)
+    return LayerPlan(*(each for request in asked for each in pass_plans(request)))
 
 
-def pass_plans(asked: Sequence[Request]) -> list[PassPlan]:
-    if asked[0].problem.spec.is_empty:
-        return [PassPlan("none", 0, {}, "an empty convolution gives zeros") for _ in asked]
-    return [
-        PassPlan(
-            algorithm=choice.candidate.algorithm,
-            workspace_bytes=choice.workspace_bytes,
-            rejected=planner.rejected(choice),
-            reason=planner.reason(choice),
-            config=choice.candidate.config,
-            fused=tuple(fusion.steps) if (fusion := choice.candidate.fusion) else (),
-        )
-        for choice in planner.decide(asked)
-    ]
+def pass_plans(request: Request) -> list[PassPlan]:
+    """One for each of the request's passes."""
+    if request.problem.spec.is_empty:
+        return [PassPlan("none", 0, {}, "an empty convolution gives zeros") for _ in request.problem.passes]
+    found = []
+    for choice in planner.decide(request).leaves():
+        for kernel in choice.plan.kernels:
+            work = kernel.problem.work
+            for problem in kernel.problem.passes:
+                about = choice, kernel, request.about(problem)
+                others = (name for name in algorithms.NAMES if name != kernel.algorithm)
+                reason = reasons.reason(*about)
+                if request.problem.work.is_fused and not work.is_fused:
+                    reason += f"; {reasons.why_unfused(request)}"
+                found.append(
+                    PassPlan(
+                        algorithm=kernel.algorithm,
+                        workspace_bytes=kernel.workspace_bytes * (problem.pass_name == work.passes[-1]),
+                        rejected={name: reasons.rejection(name, *about) for name in others},
+                        reason=reason,
+                        config=kernel.config,
+                        fused=tuple(work.steps) if work.is_fused else (),
+                    )
+                )
+    return found
 
 
 def _with_gradients(op: Op) -> Program:

@@ -7,46 +7,46 @@ from typing import Any
 
 import jax
 
-from jconv import compat
+from jconv import compat, primitives
 from jconv.algorithms import Device
 from jconv.errors import check_name
 from jconv.ir import calls, tracing
 from jconv.ir.program import Op, Program
 from jconv.ops import lax_conv
-from jconv.planning import fused
 from jconv.planning.candidates import Request
-from jconv.primitives.requests import all_requests
+from jconv.primitives.requests import requests
 from jconv.spec import ConvSpec
-from jconv.work import Fusion
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One pass, or two gradients that are decided together."""
+    """One piece of work."""
 
-    source: str
-    requests: tuple[Request, ...]  # Empty for a lax convolution that jconv would not take.
+    op: Op
+    request: Request | None  # None for a lax convolution that jconv would not take.
     spec: ConvSpec | None  # Over all devices.
-    routed: bool = True  # False for a lax convolution, whose requests are those that `accelerate` would make.
+    routed: bool = True  # False for a lax convolution, whose request is the one that `accelerate` would make.
     used: bool = True
-    fusion: Fusion | None = None  # The work around it, if a fused primitive holds it.
 
 
-def of_call(f: Callable[..., Any], args: Sequence[Any], platform: str | None = None) -> list[Site]:
-    """In the program's order. Nothing runs."""
+def of_call(f: Callable[..., Any], args: Sequence[Any], platform: str | None = None) -> tuple[Program, list[Site]]:
+    """The call's program, and its sites in order. Nothing runs."""
     closed, device, count = trace(f, args, platform)
     # Lowering drops what no output needs. That can turn two joint gradients into one, and changes what is fused.
     live: dict[Any, collections.deque[Site]] = collections.defaultdict(collections.deque)
     for site in of_program(Program.from_jaxpr(compat.without_dead_code(closed)), device, count):
-        live[_identity(site, site.requests)].append(site)
+        live[_identity(site)].append(site)
 
-    found = []
-    for site in of_program(Program.from_jaxpr(closed), device, count):
-        whole = live[_identity(site, site.requests)] or len(site.requests) < 2
-        for part in [site.requests] if whole else [(request,) for request in fused.bare(site.requests)]:
-            waiting = live[_identity(site, part)]
-            found.append(waiting.popleft() if waiting else dataclasses.replace(site, requests=part, used=False))
-    return found
+    program, found = Program.from_jaxpr(closed), []
+    for site in of_program(program, device, count):
+        parts = [site]
+        if site.request and not live[_identity(site)]:
+            parts = [dataclasses.replace(site, request=site.request.about(p)) for p in site.request.problem.passes]
+        for part in parts:
+            waiting = live[_identity(part)]
+            changes: dict[str, Any] = {"request": waiting.popleft().request} if waiting else {"used": False}
+            found.append(dataclasses.replace(part, **changes))
+    return program, found
 
 
 def trace(f: Callable[..., Any], args: Sequence[Any], platform: str | None = None) -> tuple[Any, Device, int]:
@@ -57,9 +57,10 @@ def trace(f: Callable[..., Any], args: Sequence[Any], platform: str | None = Non
     return closed, *_target(Program.from_jaxpr(closed), [*call.arrays, *compat.open_jaxpr(closed)[1]], platform)
 
 
-def _identity(site: Site, requests: Sequence[Request]) -> Hashable:
+def _identity(site: Site) -> Hashable:
     """What pruning leaves as it is."""
-    return site.source, site.spec, site.routed, *((request.problem.pass_name, request.options) for request in requests)
+    asked = site.request and (site.request.problem.work.passes, site.request.options)
+    return site.op.source, site.spec, site.routed, asked
 
 
 def _target(program: Program, arrays: Sequence[Any], platform: str | None) -> tuple[Device, int]:
@@ -86,17 +87,16 @@ def of_program(program: Program, device: Device, count: int) -> Iterator[Site]:
             yield _lax_site(op, device, count)
             continue
         with op.eqn.ctx.manager:
-            parts = all_requests(primitive, avals, op.params, device, count)
-        for asked in parts:
-            yield Site(op.source, tuple(asked), op.params["spec"], fusion=op.params.get("fusion"))
+            asked = requests(primitive, avals, op.params, device, count)
+        yield from (Site(op, request, primitives.spec_of(op.params)) for request in asked)
 
 
 def _lax_site(op: Op, device: Device, count: int) -> Site:
     lhs, rhs = (value.aval for value in op.inputs)
     found = lax_conv.recognise(lhs.shape, rhs.shape, op.params, lhs.dtype)
     if found is None:
-        return Site(op.source, (), None, routed=False)
+        return Site(op, None, None, routed=False)
     with op.eqn.ctx.manager:
         routed = jax.make_jaxpr(lambda lhs, rhs: lax_conv.route(lhs, rhs, op.params))(lhs, rhs)
     site = next(of_program(Program.from_jaxpr(routed), device, count))
-    return dataclasses.replace(site, source=op.source, routed=False)
+    return dataclasses.replace(site, op=op, routed=False)

@@ -1,13 +1,15 @@
 """Measuring the algorithms for every convolution of a function."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from jconv import tables
 from jconv.ir import source, tracing
-from jconv.planning import options, planner
-from jconv.planning.candidates import Candidate
+from jconv.planning import candidates, options, planner
+from jconv.planning.candidates import Request
+from jconv.planning.plans import Plan
 from jconv.planning.tuning import cache, tuner
 from jconv.reports import sites
 from jconv.reports.explain import in_brief
@@ -89,45 +91,48 @@ def tune(f: Callable[..., Any], *args: Any, reuse: bool = False) -> Timings:
     >>> row.time_us <= row.heuristic_time_us
     True
     """
-    distinct: dict[Any, sites.Site] = {}
-    for site in sites.of_call(f, args):
-        if site.used and site.requests and site.requests[0].is_measurable:
-            distinct.setdefault(site.requests, site)
-    if any(o.tuning == "heuristic" for o in (options.current(), *(requests[0].options for requests in distinct))):
+    sources: dict[Request, str] = {}
+    for site in sites.of_call(f, args)[1]:
+        if site.used and site.request and site.request.is_measurable:
+            sources.setdefault(site.request, site.op.source)
+    if any(o.tuning == "heuristic" for o in (options.current(), *(request.options for request in sources))):
         raise ValueError(
             "tune stores measurements, which options(tuning='heuristic') never reads or writes; "
             "call it under another tuning mode"
         )
-    tuner.tune(list(distinct), reuse=reuse)
-    return Timings(map(_row, distinct.values()))
+    tuner.tune(list(sources), reuse=reuse)
+    return Timings(itertools.starmap(_row, sources.items()))
 
 
-def _row(site: sites.Site) -> Tuned:
-    requests = site.requests
-    results = {c: cache.lookup(c.problems, requests[0].options).get(c.label) for c in tuner.rivals(requests)}
-    winners = {choice.candidate: choice.time_us for choice in planner.decide(requests)}
-    guesses = {choice.candidate for choice in planner.untuned(requests)}
+def _row(request: Request, source: str) -> Tuned:
+    results = {plan: cache.lookup(plan.problem, request.options).get(plan.label) for plan in tuner.rivals(request)}
     trials = [
-        Trial(_op(c), c.algorithm, c.config, *((None, result) if isinstance(result, str) else (result, None)))
-        for c, result in results.items()
+        Trial(_op(plan), plan.name, plan.kernels[0].config if plan.is_whole else None, *_outcome(result))
+        for plan, result in results.items()
         if result is not None
     ]
+
+    def time_us(plan: Plan) -> float | None:
+        alone = [results.get(Plan(kernel.problem, (kernel,))) for kernel in plan.kernels]
+        times: list[Any] = [results[plan]] if plan in results else alone
+        return sum(times) if all(isinstance(time, float) for time in times) else None
+
+    winner, work = planner.decide(request).plan, request.problem.work
     return Tuned(
-        op="both_grads" if len(requests) == 2 else requests[0].problem.pass_name,
-        source=site.source,
-        layer=in_brief(requests[0].problem.spec),
-        algorithm="+".join(dict.fromkeys(winner.algorithm for winner in winners)),
-        time_us=_total(list(winners.values())),
-        heuristic_time_us=_total([results[guess] for guess in guesses]),
+        op=_op(winner),
+        source=source,
+        layer=in_brief(work.spec),
+        algorithm=winner.name,
+        time_us=time_us(winner),
+        heuristic_time_us=time_us(candidates.guess(request)),
         trials=tuple(trials),
-        fused=tuple(fusion.steps) if (fusion := next(iter(winners)).fusion) else (),
+        fused=tuple(work.steps) if work.is_fused and winner.is_whole else (),
     )
 
 
-def _op(candidate: Candidate) -> str:
-    return "both_grads" if candidate.is_joint else candidate.problems[0].pass_name
+def _op(plan: Plan) -> str:
+    return "both_grads" if len(plan.problem.passes) > 1 else plan.problem.pass_name
 
 
-def _total(results: Sequence[float | str | None]) -> float | None:
-    times = [result for result in results if isinstance(result, float)]
-    return sum(times) if len(times) == len(results) else None
+def _outcome(result: float | str) -> tuple[float | None, str | None]:
+    return (None, result) if isinstance(result, str) else (result, None)

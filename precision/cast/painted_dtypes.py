@@ -12,14 +12,11 @@ from precision.cast.painting import Decision, Painting
 def fused(program: Program, painting: Painting) -> Program:
     """`program` with its patterns fused. The new ops are added to `painting`."""
     result = driver.fuse(program, _Painted(painting))
-    producers = program.producers()
     for op in result.ops:
         if isinstance(op, driver.Fused):
             # An elementwise op shares the float32 form of an array with the others, so its gradient is rounded once.
             reads = tuple(painting.is_half(value) and not op.is_elementwise for value in op.inputs)
             painting.choices[op] = Decision("fused", False, reads)
-        elif op not in painting.choices:  # A convolution that was only given new options.
-            painting.choices[op] = painting.choices[producers[op.outputs[0]]]
     return result
 
 

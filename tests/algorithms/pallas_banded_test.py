@@ -70,7 +70,7 @@ def problem(pass_name="forward", batch=2, size=(9, 9), taps=(5, 5), dtype=jnp.fl
     ones, padding = (1,) * len(size), tuple((k // 2, k // 2) for k in taps)
     layout = Layout.channels_last(len(size))
     spec = ConvSpec(batch, size, taps, 1, 1, 1, ones, padding, ones, False, layout, np.dtype(dtype))
-    return Problem(pass_name, spec, np.dtype(out_dtype or dtype), **{"device": Device("cuda"), **fields})
+    return Problem.of(pass_name, spec, np.dtype(out_dtype or dtype), **{"device": Device("cuda"), **fields})
 
 
 class KernelTest(cases.ConvTestCase):

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import activations, compat, primitives, testing
 from jconv.algorithms.mosaic import rows
-from jconv.ops.shared.checks import describe
+from jconv.ops.shared.checks import check_call
 from tests.algorithms.pallas_rows_test import ROWS, needs_gpu, random_layers, random_ranking, structs
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample
 
@@ -37,7 +37,7 @@ def operands(case, names):
 
 def fused(case, arrays, **steps):
     x, w = arrays["x"], arrays["w"]
-    call = describe(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=ROWS)
+    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=ROWS)
     return primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)
 
 
@@ -77,13 +77,13 @@ def random_fusion(case, seed):
 @contextlib.contextmanager
 def recording_fused_kernels():
     """Yields a True for each fused primitive that kernels take as it is lowered."""
-    taken, real = [], rows.fused
+    taken, real = [], rows.run
 
-    def spy(*args):
-        taken.append(True)
-        return real(*args)
+    def spy(problem, *args):
+        taken.extend([True] * problem.work.is_fused)
+        return real(problem, *args)
 
-    with mock.patch.object(rows, "fused", spy):
+    with mock.patch.object(rows, "run", spy):
         yield taken
 
 

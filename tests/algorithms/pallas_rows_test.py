@@ -77,7 +77,7 @@ def structs(case):
 def random_ranking(seed):
     """Stands in for the cost model, so that every kind of tiling is run, not only the fast ones."""
 
-    def ranked(task, cores):
+    def ranked(task):
         rng, shapes = np.random.default_rng(seed), list(search.block_shapes(task))
         shapes = [tiling for tiling in shapes if ON_GPU or math.prod(tiling.grid) <= 4] or shapes
         if not shapes:

@@ -22,6 +22,7 @@ from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
 from jconv.spec import PASSES, ConvSpec
+from jconv.work import Work
 
 COUNT = 1500 if os.environ.get("JCONV_EVERY_CASE") else 100
 FLOAT32 = np.dtype("float32")
@@ -44,7 +45,7 @@ def random_tiling(rng, owns, convolves, filter_grad):
     may_phase = spec.dilation[0] > 1 and spec.stride[0] == 1 and min(spec.size[0], spec.out_size[0]) > 1
     rows, *tile = draw(1, 1, 2, 3, 4, 8)
     config = Config(1, 128, rows, tuple(tile), chunks=draw(1, 1, 2, 3, 7)[0], phased=may_phase and draw(False, True)[0])
-    return Tiling(Task(spec, owns, FLOAT32 if convolves else None, filter_grad), config)
+    return Tiling(Task(Work.of(spec, "forward"), owns, FLOAT32 if convolves else None, filter_grad), config)
 
 
 class Model:
@@ -157,7 +158,7 @@ class SharedMemoryTest(parameterized.TestCase):
         """On an H100 this layer's blocks take about 150 KiB."""
         ones, layout = (1, 1), Layout.channels_last(2)
         spec = ConvSpec(64, (112, 112), (3, 3), 96, 96, 96, (2, 2), (ones, ones), ones, False, layout, FLOAT32)
-        problem = Problem(pass_name, spec, FLOAT32, Device("cuda", "RTX 5090", (12, 0), 170))
+        problem = Problem.of(pass_name, spec, FLOAT32, Device("cuda", "RTX 5090", (12, 0), 170))
         run = jax.jit(lambda a, b: rows.run(problem, rows.configs(problem)[0], a, b))
         operands = (jax.ShapeDtypeStruct(shape, FLOAT32) for shape in problem.operand_shapes)
         with mosaic_core.artificial_shared_memory_limit(99 * 1024):

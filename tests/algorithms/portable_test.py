@@ -182,7 +182,7 @@ class XlaTest(cases.ConvTestCase):
         ones, layout = (1, 1), Layout.channels_last(2)
         spec = ConvSpec(2, size, (7, 7), 8, 8, 8, ones, padding, ones, False, layout, x.dtype, lax.Precision.HIGHEST)
         dy = cases.random(spec.y_shape, seed=1)
-        dw = xla.run(Problem("filter_grad", spec, x.dtype, Device("cuda")), None, jnp.asarray(x), jnp.asarray(dy))
+        dw = xla.run(Problem.of("filter_grad", spec, x.dtype, Device("cuda")), None, jnp.asarray(x), jnp.asarray(dy))
         self.assert_close(dw, testing.conv_filter_grad(x, dy, spec.w_shape, groups=8, padding=padding))
 
 

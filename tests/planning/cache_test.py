@@ -12,13 +12,15 @@ import sys
 from unittest import mock
 
 import jax
+import numpy as np
 from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import versions
 from jconv.algorithms import Device, Problem
-from jconv.planning import options
+from jconv.planning import candidates, options, planner
 from jconv.planning.tuning import cache
+from jconv.reports import sites
 from tests.planning import fakes
 from tests.planning.fakes import Tile
 
@@ -29,7 +31,11 @@ SAMPLES = pathlib.Path(__file__).with_name("cache_v1")
 WRITER = """
 import os, signal, sys
 import numpy as np
+import numpy as np
+from absl.testing import parameterized
 import jconv
+from jconv.planning import candidates, candidates, planner
+from jconv.reports import sites
 
 def tune(batch):
     jconv.tune(jconv.conv, np.ones((batch, 4, 2), "float32"), np.ones((3, 2, 2), "float32"))
@@ -51,6 +57,38 @@ def edited(**changes):
 
 def with_time(time_us):
     return edited(timings=[{"algorithm": "xla", "config": None, "time_us": time_us}])
+
+
+class ReleasedEntriesTest(parameterized.TestCase):
+    """jconv 0.1.0 wrote these for an H100. Their times are made up, so that the third tiling of each layer wins."""
+
+    @parameterized.parameters(False, True)
+    def test_bare_joint_and_fused_entries_keep_their_meaning(self, is_fused):
+        folder = SAMPLES.with_name("cache_v1_h100")
+        entries = [json.loads(path.read_text()) for path in folder.iterdir()]
+        fastest = {tuple(e["key"]["results"]): e["timings"][0] for e in entries if ("fusion" in e["key"]) == is_fused}
+        self.enter_context(
+            mock.patch.object(Device, "of", return_value=Device("cuda", "NVIDIA H100 80GB HBM3", (9, 0)))
+        )
+        self.enter_context(mock.patch.object(versions, "of_libraries", return_value=entries[0]["key"]["versions"]))
+        steps = dict(input_scale=np.ones(64), input_bias=np.ones(64), input_activation="relu6") if is_fused else {}
+
+        def passes(x, w, vectors):
+            layer = lambda x, w, vectors: jconv.fused_conv(x, w, groups=64, padding=1, **steps | vectors)
+            y, pull_back = jax.vjp(layer, x, w, vectors)
+            return y, pull_back(y)
+
+        x, w = np.ones((32, 28, 28, 64), "float16"), np.ones((3, 3, 1, 64), "float16")
+        vectors = {name: np.ones(64, "float32") for name in steps.keys() - {"input_activation"}}
+        with jconv.options(cache_dir=folder):
+            choices = [planner.decide(site.request) for site in sites.of_call(passes, (x, w, vectors))[1]]
+        self.assertLen(choices, 2)
+        for choice in choices:
+            (got,) = cache.encode({choice.plan.label: choice.time_us})
+            self.assertEqual(got, fastest[choice.plan.problem.work.passes])
+            self.assertEqual(choice.time_us, 20)
+            stored = cache.read(choice.plan.problem, choice.request.options)
+            self.assertEqual(stored[candidates.guess(choice.request).label], 30)
 
 
 class CacheTest(fakes.FakeKernelTestCase):
@@ -84,6 +122,16 @@ class CacheTest(fakes.FakeKernelTestCase):
         with jconv.options(cache_dir=SAMPLES), mock.patch.object(versions, "of_libraries", return_value=written_with):
             self.assertEqual(self.forward_plan().reason, "tuned: 50.0 µs")
             self.assertEqual(self.forward_plan().config, Tile(2))
+
+    def test_a_damaged_entrys_warning_is_one_short_line(self):
+        self.tune()
+        (path,) = self.entries()
+        path.write_bytes(np.random.default_rng(0).bytes(2048))
+        with self.assertLogs("absl", "WARNING") as logs:
+            self.forward_plan()
+        (message,) = logs.output
+        self.assertNotIn("\n", message)
+        self.assertLess(len(message) - len(str(path)), 250)
 
     def test_an_editors_changes_do_no_harm(self):
         self.tune()
@@ -138,11 +186,11 @@ class CacheTest(fakes.FakeKernelTestCase):
 
     def test_two_writers_of_one_entry_keep_each_others_times(self):
         spec = jax.make_jaxpr(fakes.layer)(self.x, self.w).eqns[0].params["spec"]
-        problems, settings = [Problem("forward", spec, spec.compute_dtype, Device.of("cpu"))], options.current()
-        write = lambda size: cache.write(problems, settings, {(fakes.KERNEL, str(size)): 1.0})
+        problem, settings = Problem.of("forward", spec, spec.compute_dtype, Device.of("cpu")), options.current()
+        write = lambda size: cache.write(problem, settings, {(fakes.KERNEL, str(size)): 1.0})
         with concurrent.futures.ThreadPoolExecutor(4) as pool:  # As processes would: `write` has no lock for threads.
             list(pool.map(write, range(40)))
-        self.assertLen(cache.read(problems, settings), 40)
+        self.assertLen(cache.read(problem, settings), 40)
 
     def test_a_file_in_place_of_the_folder(self):
         (self.folder / "file").touch()

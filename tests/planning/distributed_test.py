@@ -46,7 +46,7 @@ def batch(number):
 
 
 def favouring(algorithm):
-    clock = lambda run, calls, kept: 10.0 if run.args[0].algorithm == algorithm else 100.0
+    clock = lambda run, calls, kept: 10.0 if run.args[0].name == algorithm else 100.0
     return mock.patch.object(stopwatch, "for_platform", lambda platform: clock)
 
 

@@ -50,44 +50,51 @@ class Tile:
 class Kernel:
     """Computes in a NumPy callback, which is as opaque to XLA as a real kernel, and logs each launch."""
 
+    TRAITS = algorithms.Traits(fuses=True, opaque=True)
+
     def __init__(self):
         self.sizes = [1, 2]
+        self.fused_sizes = []  # For a forward pass with a bias.
         self.faults = {}  # By tile size.
-        self.fuses = False
+        self.fuses = False  # Whether it takes both gradients at once.
         self.launches = []  # (pass, tile size, batch)
 
     def why_not(self, problem):
-        return "kernels need concrete shapes" if problem.spec.is_symbolic else None
+        if problem.spec.is_symbolic:
+            return "kernels need concrete shapes"
+        return None if self.configs(problem) else "it takes no such work"
 
     def configs(self, problem):
-        return [Tile(size) for size in self.sizes]
+        if problem.work.is_fused:
+            return [
+                Tile(size)
+                for size in self.fused_sizes
+                if problem.work.steps == ["conv", "bias"] and "y" in problem.work.results
+            ]
+        return [Tile(size) for size in self.sizes] if problem.is_one_pass else [None] * self.fuses
 
     def workspace_bytes(self, problem, config):
-        return 1000 // config.size
+        return config.size if problem.work.is_fused else 1000 // (config or Tile(1)).size
 
-    def run(self, problem, config, a, b):
-        fault = self.faults.get(config.size)
+    def run(self, problem, config, *operands):
+        size, name = config and config.size, problem.pass_name if config else "both_grads"
+        fault = self.faults.get(size)
         if fault == "compile":
             raise RuntimeError("too many registers")
         if fault == "memory":
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
-        def launch(a, b):
-            self.launches.append((problem.pass_name, config.size, problem.spec.batch))
-            out = _reference(problem, a, b)
+        def launch(arrays):
+            self.launches.append((name, size, problem.spec.batch))
+            results = [_reference(each, *map(arrays.get, each.work.operands)) for each in problem.passes]
+            out = results[0]
+            out += np.asarray(arrays.get("bias", 0))
             if fault in ("one wrong cell", "nan"):
                 out.flat[-1] += np.abs(out).max() / 50 if fault == "one wrong cell" else np.nan
-            return out
+            return results
 
-        return jax.pure_callback(launch, jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype), a, b)
-
-    def both_grads(self, dx, dw):
-        def launch(x, w, dy):
-            self.launches.append(("both_grads", None, dx.spec.batch))
-            return [_reference(dx, dy, w), _reference(dw, x, dy)]
-
-        types = [jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype) for problem in (dx, dw)]
-        return (lambda *operands: jax.pure_callback(launch, types, *operands)) if self.fuses else None
+        types = [jax.ShapeDtypeStruct(each.out_shape, each.out_dtype) for each in problem.passes]
+        return jax.pure_callback(launch, types, dict(zip(problem.work.operands, operands)))
 
 
 def _reference(problem, a, b):
@@ -123,7 +130,7 @@ class FakeKernelTestCase(CacheTestCase):
         super().setUp()
         self.enter_context(jax.default_device(jax.devices("cpu")[0]))
         self.kernel, self.timed = Kernel(), []
-        self.times = {}  # By algorithm, by the kernel's tile size, or by "joint". The rest take 100.
+        self.times = {}  # By algorithm, tile size, "joint" or "unfused xla". The rest take 100.
         self.x, self.w = map(jnp.asarray, LAYER.operands())
         names, load = (KERNEL, "xla", "shifts"), algorithms.load
         self.enter_context(mock.patch.object(algorithms, "NAMES", names))
@@ -132,9 +139,10 @@ class FakeKernelTestCase(CacheTestCase):
         self.enter_context(mock.patch.object(stopwatch, "for_platform", lambda platform: self._clock))
 
     def _clock(self, run, calls, kept):
-        (candidate,) = run.args
-        self.timed.append(candidate)
-        key = "joint" if candidate.is_joint else getattr(candidate.config, "size", candidate.algorithm)
+        (plan,) = run.args
+        self.timed.append(plan)
+        key = "joint" if len(plan.problem.passes) > 1 else getattr(plan.kernels[0].config, "size", plan.name)
+        key = key if plan.is_whole else f"unfused {plan.name}"
         return float(self.times.get(key, 100))
 
     def launches(self, f, *args):

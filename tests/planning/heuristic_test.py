@@ -20,7 +20,7 @@ def layer(taps, stride=1, dilation=1, batch=32, inputs=64, groups=64, dtype="flo
 
 
 def pick(device, spec, pass_name):
-    problem = Problem(pass_name, spec, spec.compute_dtype, device)
+    problem = Problem.of(pass_name, spec, spec.compute_dtype, device)
     return next(name for name in heuristic.ranking(problem) if algorithms.load(name).why_not(problem) is None)
 
 

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import inspect
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import lax
 import jconv
 from jconv import algorithms
 from jconv.planning import options
+from jconv.planning.tuning import cache
 from jconv.spec import PASSES
 from tests import cases
 from tests.planning import fakes
@@ -106,6 +108,44 @@ class PlanTest(fakes.CacheTestCase):
             self.assertTrue(all(chosen.rejected.values()))
             self.assertIsInstance(chosen.workspace_bytes, int)
         self.assertLessEqual(max(map(len, str(plan).splitlines())), 80)
+
+    @parameterized.parameters(
+        (1, "float16", "cuda", None, "matmul"),
+        (1, "bfloat16", "cuda", None, "matmul"),
+        (1, "float16", "cuda", "xla", "xla"),
+        (3, "float16", "cuda", None, "xla"),
+        (1, "float32", "cuda", None, "xla"),
+        (1, "float16", "cpu", None, "xla"),
+    )
+    def test_a_half_1x1_layer_is_a_matrix_product_on_a_gpu(self, taps, dtype, platform, named, algorithm):
+        x, w = shapes(cases.Case((8, 56, 56, 8), (taps, taps), 32, dtype=dtype))
+        plan = jconv.plan(x, w, algorithm=named, platform=platform)
+        self.assertEqual([getattr(plan, name).algorithm for name in PASSES], [algorithm] * 3)
+
+    @parameterized.parameters(
+        (1, 10.0, "matmul", {"xla": "it took 3.0 µs plus about 15 to launch, and matmul 10.0 µs"}),
+        (1, 30.0, "xla", {"matmul": "it took 30.0 µs, and xla 3.0 µs plus about 15 to launch"}),
+        (3, 2.0, "matmul", {"xla": "it took 3.0 µs, and matmul 2.0 µs"}),
+        (3, 10.0, "xla", {"matmul": "it took 10.0 µs, and xla 3.0 µs"}),
+    )
+    def test_measurements_of_a_1x1_layer_count_cudnns_launch(self, taps, matmul_us, algorithm, rejected):
+        x, w = shapes(cases.Case((1, 56, 56, 8), (taps, taps), 32, dtype="float16"))
+        timings = {("xla", "null"): 3.0, ("matmul", '{"images": null}'): matmul_us}
+        with mock.patch.object(cache, "lookup", return_value=timings):
+            forward = jconv.plan(x, w, platform="cuda").forward
+        self.assertEqual(forward.algorithm, algorithm)
+        self.assertDictContainsSubset(rejected, forward.rejected)
+
+    def test_an_approximate_algorithm_runs_only_if_it_is_allowed_however_fast_it_was(self):
+        case = cases.depthwise((1, 40, 40, 2), (15, 15), padding="SAME")
+        forward = lambda **named: jconv.plan(*shapes(case), **case.keywords, **named, platform="cpu").forward
+        timings = {(name, '{"images": null}'): 9.0 for name in algorithms.NAMES} | {("fft", '{"images": null}'): 1.0}
+        for measured in ({}, timings):
+            with mock.patch.object(cache, "lookup", return_value=measured):
+                self.assertIn("options(approximate=True)", forward().rejected["fft"])
+                self.assertEqual(forward(algorithm="fft").algorithm, "fft")
+        with jconv.options(approximate=True), mock.patch.object(cache, "lookup", return_value=timings):
+            self.assertEqual(forward().algorithm, "fft")
 
     def test_a_refusal_is_the_plans_sentence(self):
         x, w = cases.Case((2, 6, 3), (3,), 4).operands()

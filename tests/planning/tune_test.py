@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from absl.testing import absltest, parameterized
 
 import jconv
-from jconv import compat, testing
+from jconv import algorithms, compat, testing
 from jconv.planning import heuristic, options
 from jconv.planning.tuning import cache, stopwatch, tuner
 from tests import cases
@@ -116,9 +116,7 @@ class ChoosingTest(fakes.FakeKernelTestCase):
 class FusedTest(fakes.FakeKernelTestCase):
     def setUp(self):
         super().setUp()
-        self.kernel.fused_configs = lambda problem, fusion: [Tile(8), Tile(9)] * ("y" in fusion.results)
-        self.kernel.fused_workspace_bytes = lambda problem, fusion, config: config.size
-        self.kernel.fused = lambda problem, _, config, x, w, bias: [self.kernel.run(problem, config, x, w) + bias]
+        self.kernel.fused_sizes = [8, 9]
         self.operands, self.keywords = (self.x, self.w, jnp.arange(4.0) / 8), fakes.LAYER.keywords
         self.f = lambda *operands: jconv.conv(*operands, **self.keywords)
 
@@ -138,6 +136,22 @@ class FusedTest(fakes.FakeKernelTestCase):
         with jconv.options(workspace_limit=500):
             self.assert_all_say(KERNEL, 9)
 
+    def test_a_fused_kernel_that_loses_to_the_unfused_plan_is_not_taken(self):
+        self.times = {"unfused xla": 60}
+        (row,) = jconv.tune(self.f, *self.operands)
+        self.assertEqual((row.algorithm, row.time_us, row.heuristic_time_us, row.fused), ("xla", 60, 100, ()))
+        self.assert_all_say("xla", None, fused=())
+        self.assertIn("fuses conv > bias would be slower", jconv.explain(self.f, *self.operands)[0].reason)
+        self.assert_close(
+            self.f(*self.operands), testing.conv(self.x, self.w, **self.keywords) + self.operands[2], rtol=1e-3
+        )
+
+    def test_a_fused_kernel_that_its_model_expects_to_lose_is_not_taken(self):
+        for fused_us, size in [(100.5, 8), (150, 1)]:
+            expected_us = lambda problem, config, us=fused_us: us if problem.work.is_fused else 100
+            self.kernel.TRAITS = algorithms.Traits(fuses=True, expected_us=expected_us)
+            self.assertEqual(jconv.plan(*self.operands, **self.keywords).forward.config, Tile(size))
+
     def test_profile_measures_them_while_compiling(self):
         self.times = {9: 50}
         with jconv.options(tuning="profile"):
@@ -147,7 +161,7 @@ class FusedTest(fakes.FakeKernelTestCase):
     def test_profile_measures_no_pass_that_a_composition_does_not_use(self):
         with jconv.options(tuning="profile"):
             jconv.conv_filter_grad(self.x, self.x, self.w.shape, input_activation="relu", **self.keywords)
-        self.assertEqual({candidate.problems[0].pass_name for candidate in self.timed}, {"filter_grad"})
+        self.assertEqual({plan.problem.pass_name for plan in self.timed}, {"filter_grad"})
 
     def test_wrong_kernels_give_way_to_the_bare_pass(self):
         self.kernel.faults = {8: "one wrong cell", 9: "compile"}
@@ -179,8 +193,8 @@ class RealFusedKernelsTest(fakes.CacheTestCase):
         with mock.patch.object(tuner, "_PROMISING", (2, 1)), untimed:
             rows = jconv.tune(self.gradients, *self.operands)
         self.assertEqual([(row.op, bool(row.fused)) for row in rows], [("forward", True), ("both_grads", True)])
-        self.assertEqual([trial.failure for row in rows for trial in row.trials], [None] * 4)
-        self.assertCountEqual([len(trial.config.kernels) for trial in rows[1].trials], [1, 2])
+        self.assertEqual([trial.failure for row in rows for trial in row.trials], [None] * 8)
+        self.assertCountEqual([len(trial.config.kernels) for trial in rows[1].trials if trial.config], [1, 2])
 
     def test_explain_follows_a_fusion_that_loses_unused_gradients(self):
         for kept, ops in [([1], ["filter_grad"]), ([0, 1], ["input_grad", "filter_grad"])]:

@@ -9,6 +9,7 @@ from jax.experimental import pallas
 
 import jconv
 import precision
+from jconv.primitives import spec_of
 from precision.policy import PRODUCTS
 from tests.transforms.programs import WRAPPERS, normal, ops, relative_error, with_derivative
 
@@ -35,7 +36,7 @@ def matrices():
 
 def product_dtypes(f, *args):
     """The dtype that each convolution and matrix product computes in."""
-    dtype = lambda op: op.params["spec"].compute_dtype if "spec" in op.params else op.inputs[0].aval.dtype
+    dtype = lambda op: spec_of(op.params).compute_dtype if "options" in op.params else op.inputs[0].aval.dtype
     return [dtype(op).name for op in ops(f, *args, named=PRODUCTS)]
 
 

@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 import precision
+from jconv.primitives import spec_of
 from jconv.testing import assert_close
 from jconv.transforms.fusion import moments
 from tests.transforms.fusions import (
@@ -50,7 +51,7 @@ class AutocastTest(FusionTestCase):
 
         fast = precision.autocast(wrap(f))
         self.assertEqual(fused(fast, operands()), ["input_scale input_bias silu conv bias relu"])
-        dtypes = {op.params["spec"].compute_dtype.name for op in walk(fast, operands()) if "spec" in op.params}
+        dtypes = {spec_of(op.params).compute_dtype.name for op in walk(fast, operands()) if "options" in op.params}
         self.assertEqual(dtypes, {"float16"})
         self.assert_agree(fast, f, operands(), rtol=2e-2)
 
@@ -83,23 +84,6 @@ class AutocastTest(FusionTestCase):
         backward = [op for op in walk(lambda a: jax.vjp(precision.autocast(f), a)[1](a["x"]), arrays) if op.is_backward]
         self.assertLen([op for op in backward if op.name == "reduce_sum" and op.inputs[0].aval.size > C], 2)
         self.assert_agree(precision.autocast(f), f, arrays, rtol=2e-3)
-
-    @parameterized.parameters(
-        (statistics, (1, 1), "cuda", "matmul"),
-        (statistics, (1, 1), "cpu", "xla"),
-        (statistics, (3, 3), "cuda", "xla"),
-        (jax.nn.relu, (1, 1), "cuda", "xla"),
-        (lambda y: y.mean((0, 1, 2)), (1, 1), "cuda", "xla"),
-    )
-    def test_a_1x1_layer_before_a_norm_is_a_matrix_product_on_a_gpu(self, after, taps, platform, algorithm):
-        fast = precision.autocast(lambda x, w: sum(y.sum() for y in jax.tree.leaves(after(conv(x, w)))))
-        rows = jconv.explain(jax.grad(fast, (0, 1)), operands()["x"], normal(0, *taps, C, C), platform=platform)
-        self.assertEqual([row.algorithm for row in rows], [algorithm] * 3)
-
-    def test_a_1x1_layer_before_a_norm_keeps_a_named_algorithm(self):
-        f = precision.autocast(unpacked(lambda x, v: statistics(conv(x, v))))
-        with jconv.options(algorithm="xla"):
-            self.assertEqual([row.algorithm for row in jconv.explain(f, operands(), platform="cuda")], ["xla"])
 
     @mock.patch.object(moments, "_LEAST_BYTES", 0)
     def test_a_widening_layer_has_its_moments_from_its_input(self):

@@ -10,7 +10,7 @@ from jax import lax
 
 import jconv
 from jconv import activations, primitives
-from jconv.ops.shared.checks import describe
+from jconv.ops.shared.checks import check_call
 from jconv.reports import sites
 from tests.cases import ConvTestCase, random
 
@@ -24,7 +24,7 @@ def operands(*names):
 
 def fused(arrays, **steps):
     x, w = arrays["x"], arrays["w"]
-    call = describe(x.shape, w.shape, (x.dtype, w.dtype), groups=8, padding=1, precision="highest")
+    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=8, padding=1, precision="highest")
     return primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)
 
 
@@ -107,8 +107,9 @@ class FusedTest(ConvTestCase):
         arrays, steps = operands("x", "w", "bias"), dict(activation="silu", moments=True)
         train = lambda f: jax.value_and_grad(lambda a: (jax.checkpoint(lambda a: f(a)[0])(a) ** 2).sum())
         self.assert_agree(train, arrays, **steps)
-        found = sites.of_call(train(functools.partial(fused, **steps)), [arrays])
-        self.assertEqual([s.fusion.results for s in found if s.used and "y" in s.fusion.results], [("y",), ("y", "z")])
+        _, found = sites.of_call(train(functools.partial(fused, **steps)), [arrays])
+        results = [site.request.problem.work.results for site in found if site.used]
+        self.assertEqual([names for names in results if "y" in names], [("y",), ("y", "z")])
 
     def test_export_with_a_symbolic_batch(self):
         arrays = operands(*tuple(SHAPES)[:-1])

@@ -1,7 +1,5 @@
 """`freeze`, against the same functions as they were written."""
 
-from unittest import mock
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -15,10 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jconv
 import precision
 from benchmarks import models
-from jconv.algorithms.portable import matmul
 from jconv.ir.program import Program
-from jconv.planning.candidates import Candidate
-from jconv.planning.tuning import cache
 from jconv.testing import assert_close
 from tests.cases import ON_GPU
 from tests.libraries import import_nnx
@@ -74,7 +69,7 @@ class ModelTest(Case):
         x = normal(0, 2, 16, 16, 3)
         frozen = self.frozen(network("mobilenet_v2"), x, rtol, wrap)
         self.assertNoCommonElements(names(frozen, x), ["sub", "mul", "rsqrt", "remat2"])
-        fusions = [op.params["fusion"].steps for op in traced(frozen, x).ops if "fusion" in op.params]
+        fusions = [op.params["work"].steps for op in traced(frozen, x).ops if "work" in op.params]
         self.assertEqual(fusions, [["input_bias", "relu6", "conv", "bias", "relu6"]] * 3)
 
     def test_convnext_keeps_its_weights_in_half(self):
@@ -191,32 +186,6 @@ class PreparationTest(Case):
         frozen = jconv.freeze(f, x)
         assert_close(frozen(x), jconv.testing.conv(x, w, groups=8, padding=6), 1e-3)
         self.assertNotIn("gather", names(frozen, x))
-
-    @parameterized.parameters(
-        (1, 1, jnp.float16, "cuda", "matmul"),
-        (128, 1, jnp.float16, "cuda", "xla"),
-        (1, 3, jnp.float16, "cuda", "xla"),
-        (1, 1, jnp.float32, "cuda", "xla"),
-        (1, 1, jnp.float16, "cpu", "xla"),
-    )
-    def test_a_short_1x1_layer_is_a_matrix_product_on_a_gpu(self, batch, taps, dtype, platform, algorithm):
-        w, x = normal(1, taps, taps, 8, 32).astype(dtype), jax.ShapeDtypeStruct((batch, 56, 56, 8), dtype)
-        frozen = jconv.freeze(lambda x: jconv.conv(x, w, w[0, 0, 0]), x)
-        self.assertEqual([row.algorithm for row in jconv.explain(frozen, x, platform=platform)], [algorithm])
-
-    @parameterized.parameters(
-        (1, 10.0, "matmul", {"xla": "it took 3.0 µs plus about 15 to launch, and matmul 10.0 µs"}),
-        (1, 30.0, "xla", {"matmul": "it took 30.0 µs, and xla 3.0 µs plus about 15 to launch"}),
-        (128, 2.0, "matmul", {"xla": "it took 3.0 µs, and matmul 2.0 µs"}),
-        (128, 10.0, "xla", {"matmul": "it took 10.0 µs, and xla 3.0 µs"}),
-    )
-    def test_measurements_of_a_short_1x1_layer_count_the_launch(self, batch, matmul_us, algorithm, rejected):
-        w, x = normal(1, 1, 1, 8, 32).astype(jnp.float16), jax.ShapeDtypeStruct((batch, 56, 56, 8), jnp.float16)
-        timings = {("xla", "null"): 3.0, Candidate((), "matmul", matmul.Config()).label: matmul_us}
-        with mock.patch.object(cache, "lookup", return_value=timings):
-            (row,) = jconv.explain(jconv.freeze(lambda x: jconv.conv(x, w), x), x, platform="cuda")
-        self.assertEqual(row.algorithm, algorithm)
-        self.assertDictContainsSubset(rejected, row.rejected)
 
     def test_weights_inside_control_flow(self):
         stack, w, x = normal(1, 3, 4, 4), normal(2, 4, 4), normal(0, 2, 4)

@@ -31,7 +31,7 @@ def walk(f, *args):
 
 
 def fused(f, *args):
-    return [" ".join(op.params["fusion"].steps) for op in walk(f, *args) if op.name == "jconv_fused"]
+    return [" ".join(op.params["work"].steps) for op in walk(f, *args) if op.name == "jconv_fused"]
 
 
 def results(f, first, *rest):

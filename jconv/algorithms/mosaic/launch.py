@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv import compat
-from jconv.algorithms.protocol import Device, Problem
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.protocol import Problem
 
 THREADS = 128  # One warpgroup.
-SMEM_BYTES = 227 * 1024  # Per block, and near enough per multiprocessor, on Hopper.
 BOX_LIMIT = 256  # The most elements that the copy engine (TMA) moves along one axis.
 STRIDE_BYTES = 16  # The copy engine's strides are multiples of this.
 
@@ -29,14 +29,9 @@ def why_no_kernels(problem: Problem) -> str | None:
         return None if compat.HAS_GPU_INTERPRETER else "interpreting kernels needs JAX 0.11 or later"
     if device.platform != "cuda":
         return f"needs an NVIDIA GPU, and this is a {device.platform}; options(interpret=True) simulates one"
-    if device.compute_capability is not None and device.compute_capability < (9, 0):
+    if device.compute_capability and not Arch.of(device).has_copy_engine:
         return "needs compute capability 9.0; this card has {}.{}".format(*device.compute_capability)
     return None
-
-
-def smem_limit(device: Device) -> int:
-    """The shared memory that one block may have. Cards of compute capability 12, such as GeForce ones, have less."""
-    return 99 * 1024 if (device.compute_capability or (9, 0)) >= (12, 0) else SMEM_BYTES
 
 
 def store_is_flat(box: Sequence[int], shape: Sequence[int]) -> bool:

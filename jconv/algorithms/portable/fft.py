@@ -15,7 +15,7 @@ from jax import lax
 
 from jconv.algorithms.portable import common
 from jconv.algorithms.portable.common import Config
-from jconv.algorithms.protocol import Problem
+from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout, Role
 from jconv.rounding import round_to
 from jconv.spec import ROLES, ConvSpec, Pass
@@ -23,6 +23,8 @@ from jconv.spec import ROLES, ConvSpec, Pass
 # Spectra are several times the size of the images, so a large batch is taken in steps of about this much.
 _STEP_BYTES = 2**30
 _CPU_STEP_BYTES = 2**24
+
+TRAITS = Traits(gathers_batch=True, prepares_filter=True, approximate=True)
 
 
 def why_not(problem: Problem) -> str | None:

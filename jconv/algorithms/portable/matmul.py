@@ -17,7 +17,7 @@ from jax import lax
 
 from jconv.algorithms.portable import common, phases
 from jconv.algorithms.portable.common import Config, cdiv
-from jconv.algorithms.protocol import Problem, in_channels_last
+from jconv.algorithms.protocol import Problem, Traits, in_channels_last
 from jconv.spec import ConvSpec
 
 # Patches are a filter's worth of copies of the input, so a large batch is taken in steps of about this much.
@@ -26,6 +26,8 @@ _CPU_STEP_BYTES = 2**23
 _EXACT_PRODUCTS = 1024  # Of two int8s. They sum to at most 2**24.
 _TINY_ELEMENTS = 1024  # In one group's two operands. XLA's own limit is 100.
 _MOST_OVERLAPS = 16  # Along one axis. Each is written out, and costs compile time.
+
+TRAITS = Traits()
 
 
 def why_not(problem: Problem) -> str | None:

@@ -16,12 +16,14 @@ from jax import lax
 
 from jconv.algorithms.portable import common, phases
 from jconv.algorithms.portable.common import Config, cdiv
-from jconv.algorithms.protocol import Problem
+from jconv.algorithms.protocol import Problem, Traits
 from jconv.spec import ConvSpec
 
 _STEP_BYTES = 2**22  # Of one array in one step: enough to share among cores, and little enough to stay in the cache.
 _UNROLLED_TAPS = 64  # Compile time grows with every tap that is written out; longer filters loop over this many.
 _UNROLLED_PHASES = 16
+
+TRAITS = Traits()
 
 
 def why_not(problem: Problem) -> str | None:

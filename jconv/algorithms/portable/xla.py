@@ -11,9 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.algorithms.protocol import Problem
+from jconv.algorithms.protocol import Problem, Traits
 from jconv.rounding import round_to
 from jconv.spec import ConvSpec
+
+# Each call to cuDNN cuts the CUDA graph that XLA makes of a step. In a network of many short layers, the host then
+# takes longer to launch the pieces than the card takes to run them.
+_CUDNN_LAUNCH_US = 15.0
+
+
+def launch_us(problem: Problem) -> float:
+    """Counted where a matrix product would do the same work inside the graph. XLA cannot split a flattened image."""
+    spec = problem.spec
+    avoidable = spec.is_plain_product and spec.compute_dtype.itemsize == 2 and not (spec.is_symbolic or spec.is_integer)
+    return _CUDNN_LAUNCH_US * (avoidable and problem.device.platform == "cuda" and not problem.partitioned)
+
+
+TRAITS = Traits(is_xlas_own=True, launch_us=launch_us)
 
 
 def why_not(problem: Problem) -> str | None:

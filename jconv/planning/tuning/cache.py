@@ -14,21 +14,21 @@ import os
 import pathlib
 import sys
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 from absl import logging
 
-from jconv import versions
+from jconv import algorithms, errors, versions
 from jconv.algorithms import Problem
-from jconv.planning.fused import FusedProblem
 from jconv.planning.options import Options
+from jconv.planning.plans import Plan
 
 FORMAT = 1
 
 Timings = Mapping[tuple[str, str], float | str]
-"""By `Candidate.label`: its time in microseconds, or how it failed."""
+"""By `Plan.label`: its time in microseconds, or how it failed."""
 
 _unwritten: dict[pathlib.Path, Timings] = {}  # What a folder refused still serves this process.
 _agreed: dict[str, Timings] = {}  # Each process of a distributed run has a disk of its own, so they use only these.
@@ -41,39 +41,35 @@ def folder(options: Options) -> pathlib.Path:
     return pathlib.Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual or "~/.cache"), "jconv")
 
 
-def key(problems: Sequence[Problem]) -> dict[str, Any]:
+def key(problem: Problem) -> dict[str, Any]:
     """All that a time depends on, as JSON holds it."""
-    first = problems[0]
-    spec = {field.name: getattr(first.spec, field.name) for field in dataclasses.fields(first.spec)}
-    spec.update(layout=dataclasses.asdict(first.spec.layout), precision=first.spec.precision.name)
+    work = dataclasses.asdict(problem.work)
     described = {
-        "results": {problem.pass_name: problem.out_dtype for problem in problems},
-        "convolution": spec,
-        "options": {name: getattr(first, name) for name in ("half_sums", "deterministic", "interpret")},
-        "device": dataclasses.asdict(first.device),
-        "versions": versions.of_libraries(first.device.platform),
-    }
-    if isinstance(first, FusedProblem):
-        described["fusion"] = dataclasses.asdict(first.fusion)
+        "results": dict(zip(problem.work.passes, problem.out_dtypes)),
+        "convolution": work.pop("spec") | {"precision": problem.spec.precision.name},
+        "options": {name: getattr(problem, name) for name in ("half_sums", "deterministic", "interpret")},
+        "device": dataclasses.asdict(problem.device),
+        "versions": versions.of_libraries(problem.device.platform),
+    } | ({"fusion": work} if problem.work.is_fused else {})
     return json.loads(json.dumps(described, default=lambda v: v.item() if hasattr(v, "item") else str(v)))
 
 
-def lookup(problems: Sequence[Problem], options: Options) -> Timings:
+def lookup(problem: Problem, options: Options) -> Timings:
     """The measurements that this process may choose by."""
-    if options.tuning == "heuristic" or problems[0].spec.is_symbolic:
+    if options.tuning == "heuristic" or problem.spec.is_symbolic:
         return {}
     if jax.process_count() > 1:
-        return _agreed.get(_file_name(key(problems)), {})
-    return read(problems, options)
+        return _agreed.get(_file_name(key(problem)), {})
+    return read(problem, options)
 
 
-def agree(problems: Sequence[Problem], timings: Timings) -> None:
+def agree(problem: Problem, timings: Timings) -> None:
     """Records what every process of a distributed run was sent."""
-    _agreed[_file_name(key(problems))] = timings
+    _agreed[_file_name(key(problem))] = timings
 
 
-def read(problems: Sequence[Problem], options: Options) -> Timings:
-    wanted = key(problems)
+def read(problem: Problem, options: Options) -> Timings:
+    wanted = key(problem)
     path = folder(options) / _file_name(wanted)
     if path in _unwritten:
         return _unwritten[path]
@@ -83,23 +79,33 @@ def read(problems: Sequence[Problem], options: Options) -> Timings:
             raise ValueError(f"it has format {entry['format']!r}, and this jconv reads format {FORMAT}")
         if entry["key"] != wanted:
             raise ValueError("it describes another problem")
-        return decode(entry["timings"])
+        return _with_defaults_spelled_out(problem, decode(entry["timings"]))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        _warn_once(f"Ignoring the tuning cache's entry {path} ({error!r}); jconv.tune will replace it.")
+        _warn_once(f"Ignoring the tuning cache's entry {path} ({errors.gist(error)}); jconv.tune will replace it.")
         return {}
 
 
-def write(problems: Sequence[Problem], options: Options, timings: Timings) -> None:
+def _with_defaults_spelled_out(problem: Problem, timings: Timings) -> Timings:
+    """For both gradients, jconv 0.1.0 wrote a null config for a kernel's first."""
+    found = dict(timings)
+    for name in algorithms.NAMES if len(problem.out_dtypes) > 1 else ():
+        algorithm = algorithms.load(name)
+        if (name, "null") in found and algorithm.TRAITS.fuses and algorithm.why_not(problem) is None:
+            found[Plan.whole(problem, name, algorithm.configs(problem)[0]).label] = found.pop((name, "null"))
+    return found
+
+
+def write(problem: Problem, options: Options, timings: Timings) -> None:
     """Adds to the problem's entry."""
-    described = key(problems)
+    described = key(problem)
     path = folder(options) / _file_name(described)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _sole_writer(path.parent), draft.open("x", encoding="utf-8") as file:
-            entry = {"format": FORMAT, "key": described, "timings": encode({**read(problems, options), **timings})}
+            entry = {"format": FORMAT, "key": described, "timings": encode({**read(problem, options), **timings})}
             file.write(json.dumps(entry, indent=1) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -107,7 +113,7 @@ def write(problems: Sequence[Problem], options: Options, timings: Timings) -> No
             os.replace(draft, path)
         _unwritten.pop(path, None)
     except OSError as error:
-        _unwritten[path] = {**read(problems, options), **timings}
+        _unwritten[path] = {**read(problem, options), **timings}
         _warn_once(
             f"Cannot write the tuning cache in {path.parent} ({error.strerror}), so the results last only as long as "
             "this process; set JCONV_CACHE_DIR or options(cache_dir=) to a writable folder."

@@ -5,21 +5,22 @@ import contextlib
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 from absl import logging
 
 from jconv import promotion
-from jconv.planning import candidates, fused
-from jconv.planning.candidates import Candidate, Request
+from jconv.planning import candidates
+from jconv.planning.candidates import Request
+from jconv.planning.plans import Plan
 from jconv.planning.tuning import cache, profiler
 from jconv.terminal import can_animate
 
 # How many tilings of the heuristic's first and second algorithms are promising. `xla` always is.
 _PROMISING = (4, 1)
-_OUTSIDERS = 2  # How many tilings of one kernel for both gradients, or of each alone, if the other is expected to win.
+_OUTSIDERS = 2  # How many tilings of the whole work, or of its parts, if the other is expected to win.
 
 _measuring = threading.Lock()  # Two threads that timed at once would time each other.
 
@@ -28,67 +29,61 @@ _generation = jax.make_user_context(0)
 _generations = itertools.count(1)
 
 
-def tune(layers: Sequence[Sequence[Request]], *, reuse: bool) -> None:
-    """Measures each layer's requests, as `planner.decide` takes them. In a distributed run every process calls it."""
-    if jax.process_count() == 1:
-        _measure(layers, reuse=reuse, transient=False)
-    else:
-        if jax.process_index() == 0:
-            _measure(layers, reuse=reuse, transient=False)
-        _share(layers)
-    if layers:
+def tune(requests: Sequence[Request], *, reuse: bool) -> None:
+    """In a distributed run every process calls it."""
+    if jax.process_index() == 0:
+        _measure(requests, reuse=reuse, transient=False)
+    if jax.process_count() > 1:
+        _share(requests)
+    if requests:
         _generation.set_global(next(_generations))
 
 
-def measure_on_a_miss(requests: Sequence[Request]) -> None:
+def measure_on_a_miss(request: Request) -> None:
     """What the "profile" and "exhaustive" modes do before a convolution is lowered."""
-    if requests[0].options.tuning not in ("profile", "exhaustive") or not requests[0].is_measurable:
+    if request.options.tuning not in ("profile", "exhaustive") or not request.is_measurable:
         return
     if jax.process_count() == 1:
-        _measure([requests], reuse=True, transient=True)
-    elif not cache.lookup([request.problem for request in requests], requests[0].options):
+        _measure([request], reuse=True, transient=True)
+    elif not any(cache.lookup(plan.problem, request.options) for plan in rivals(request)):
         message = "Processes that each measured could choose differently; call jconv.tune in all of them to measure."
         logging.log_first_n(logging.WARNING, message, 1)
 
 
-def rivals(requests: Sequence[Request]) -> list[Candidate]:
-    """What the tuning mode measures for a layer."""
-    exhaustive = requests[0].options.tuning == "exhaustive"
-    if fused.is_fused(requests):
-        return fused.tilings(requests)[: None if exhaustive else _PROMISING[0]]
-    lists: list[Iterable[list[Candidate]]] = [candidates.by_algorithm(request) for request in requests]
-    together = len(requests) == 2 and candidates.joint_guess(*requests) is not None
-    if len(requests) == 2:
-        lists.append(candidates.joint_by_algorithm(*requests))
-    found = []
-    for rank, tilings in itertools.chain(*map(enumerate, lists)):
-        promising = _PROMISING[rank] if rank < len(_PROMISING) else int(tilings[0].algorithm == "xla")
-        if tilings[0].is_joint != together:
-            promising = min(promising, _OUTSIDERS)
-        found += tilings if exhaustive else tilings[:promising]
-    return found
+def rivals(request: Request, expected: bool = True) -> list[Plan]:
+    """What the tuning mode measures: plans for the work and for its parts, fewer unless they are `expected` to win."""
+    is_whole, found = candidates.guess(request).is_whole, []
+    for rank, plans in enumerate(candidates.by_algorithm(request)):
+        promising = _PROMISING[rank] if rank < len(_PROMISING) else int(plans[0].kernels[0].traits.is_xlas_own)
+        promising = promising if expected and is_whole else min(promising, _OUTSIDERS)
+        found += plans if request.options.tuning == "exhaustive" else plans[:promising]
+    if found and request.problem.work.is_fused:
+        found += candidates.unfused(request)
+        if is_whole:  # The passes are timed with their steps, and not again without.
+            return found
+    return [*(plan for part in request.parts for plan in rivals(part, expected and not is_whole)), *found]
 
 
-def _measure(layers: Sequence[Sequence[Request]], *, reuse: bool, transient: bool) -> None:
-    options_for = {profiler.Job(tuple(rivals(requests))): requests[0].options for requests in layers}
+def _measure(requests: Sequence[Request], *, reuse: bool, transient: bool) -> None:
+    options_for = {profiler.Job(tuple(rivals(request))): request.options for request in requests}
     x64 = jax.config.jax_enable_x64
 
     def missing() -> list[profiler.Job]:
         return [
             job
             for job, options in options_for.items()
-            if not reuse or any(c.label not in cache.read(c.problems, options) for c in job.candidates)
+            if not reuse or any(plan.label not in cache.read(plan.problem, options) for plan in job.plans)
         ]
 
     def store(job: profiler.Job, results: profiler.Results) -> None:
-        for problems in dict.fromkeys(candidate.problems for candidate in results):
-            timings = {c.label: result for c, result in results.items() if c.problems == problems}
-            cache.write(problems, options_for[job], timings)
-        for candidate, result in results.items():
+        for problem in dict.fromkeys(plan.problem for plan in results):
+            timings = {plan.label: result for plan, result in results.items() if plan.problem == problem}
+            cache.write(problem, options_for[job], timings)
+        for plan, result in results.items():
             if isinstance(result, str):
-                logging.warning("Tuning skips %s for %s: %s", candidate.label, candidate.problems[0].spec, result)
-        times = ", ".join(f"{c.algorithm} {t:.1f}" for c, t in results.items() if isinstance(t, float))
-        logging.info("Times in µs for the %s pass of %s: %s", job.problem.pass_name, job.problem.spec, times)
+                logging.warning("Tuning skips %s for %s: %s", plan.label, plan.problem.spec, result)
+        times = ", ".join(f"{plan.name} {us:.1f}" for plan, us in results.items() if isinstance(us, float))
+        logging.info("Times in µs for %s: %s", job.problem.work, times)
 
     def work(advance: Callable[[str], None]) -> None:
         with jax.enable_x64(x64), promotion.standard():
@@ -133,15 +128,12 @@ def _progress(steps: int, transient: bool) -> Iterator[Callable[[str], None]]:
         yield lambda phase: bar.update(task, advance=1, description=f"jconv: {phase} candidates")
 
 
-def _share(layers: Sequence[Sequence[Request]]) -> None:
+def _share(requests: Sequence[Request]) -> None:
     """Gives every process the first one's measurements."""
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    entries = {}
-    for requests in layers:
-        problems = tuple(request.problem for request in requests)
-        entries.update(dict.fromkeys([*((problem,) for problem in problems), problems], requests[0].options))
-    timings = [cache.encode(cache.read(problems, options)) for problems, options in entries.items()]
+    entries = {plan.problem: request.options for request in requests for plan in rivals(request)}
+    timings = [cache.encode(cache.read(problem, options)) for problem, options in entries.items()]
     message = np.frombuffer(json.dumps(timings).encode(), np.uint8)
 
     def exchange() -> bytes:
@@ -150,5 +142,5 @@ def _share(layers: Sequence[Sequence[Request]]) -> None:
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Outside the caller's mesh.
         received = json.loads(pool.submit(exchange).result())
-    for problems, records in zip(entries, received, strict=True):
-        cache.agree(problems, cache.decode(records))
+    for problem, records in zip(entries, received, strict=True):
+        cache.agree(problem, cache.decode(records))

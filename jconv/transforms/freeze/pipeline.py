@@ -22,15 +22,10 @@ from jconv.primitives.requests import requests
 from jconv.transforms.accelerate import Accelerator
 from jconv.transforms.freeze.constants import ConstantReader, Constants, Precomputer, spreads
 from jconv.transforms.freeze.scales import ScaleFolder
-from jconv.transforms.fusion import moments
 from jconv.transforms.routing import Router
 from jconv.transforms.unfuse import unfused
 
-# These turn a filter into something else, a spectrum or band matrices, before they read the input.
-_PREPARING = ("fft", "pallas_banded")
 _KINDS_KEPT = 32  # Each kind of arguments has its own copy of the weights.
-# A pass over an output up to this size, which is the most that cuDNN's fusion could save, costs less than its launch.
-_SHORT_LAYER_BYTES = 2**22
 
 
 def freeze(f: tracing.F, *args: Any) -> tracing.F:
@@ -59,7 +54,7 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
         del mesh  # It only keys the cache.
         jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*avals)
         program = unfused(Program.from_jaxpr(jaxpr))
-        for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), _LaunchSaver(), Precomputer():
+        for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), Accelerator(), Precomputer():
             jaxpr = jax.make_jaxpr(functools.partial(stage.run, program))(avals)
             program = Program.from_jaxpr(jaxpr)
         return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), result.skeleton))
@@ -164,14 +159,14 @@ class _FilterPreparer(ConstantReader):
         if request.placement.mesh is not None or not request.is_measurable:
             return op.bind([x, w])
         try:
-            tuner.measure_on_a_miss([request])
-            candidate = planner.decide([request])[0].candidate
+            tuner.measure_on_a_miss(request)
+            (kernel,) = planner.decide(request).plan.kernels
         except UnsupportedError:  # It may be meant for export to another platform. If not, lowering will say so.
             return op.bind([x, w])
-        if candidate.algorithm not in _PREPARING:
+        if not kernel.traits.prepares_filter:
             return op.bind([x, w])
         layer = lambda x, w: op.bind([x, w])[0]
-        here = lambda x, w: candidate.run(x, w)[0].astype(op.params["out_dtype"])
+        here = lambda x, w: kernel.run(x, w)[0].astype(op.params["out_dtype"])
         y = lax.platform_dependent(lax.stop_gradient(x), w, default=layer, **{device.platform: here})
         return [_with_derivative_of(layer, y, x, w)]
 
@@ -185,17 +180,3 @@ def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, x: jax.Ar
 @_with_derivative_of.defjvp
 def _layer_jvp(layer: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return _with_derivative_of(layer, *primals), layer(tangents[1], primals[2])
-
-
-class _LaunchSaver(Accelerator):
-    """Fuses, and keeps short 1x1 layers from cuDNN. At a small batch the host's launches set the pace, not the card."""
-
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        if op.name == primitives.forward_p.name and _is_short_product(op):
-            return op.bind(args, options=dataclasses.replace(op.params["options"], avoids_cudnn=True))
-        return super().apply(op, args)
-
-
-def _is_short_product(op: Op) -> bool:
-    y = op.outputs[0].aval
-    return moments.is_half_product(op.params["spec"]) and y.size * y.dtype.itemsize <= _SHORT_LAYER_BYTES

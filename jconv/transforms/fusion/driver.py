@@ -33,7 +33,7 @@ from jconv.transforms.fusion.graph import (
     operands_of,
     scale_and_bias,
 )
-from jconv.work import Fusion
+from jconv.work import Work
 
 # Ops whose operands and results are arrays in memory, because XLA fuses nothing into them.
 _OPAQUE = frozenset(
@@ -66,7 +66,7 @@ class Layer(NamedTuple):
     op: Op
     spec: ConvSpec
     options: Options
-    fusion: Fusion
+    fusion: Work
 
     @property
     def x_channels(self) -> Channels:
@@ -87,7 +87,6 @@ def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
     widening = [layer for layer in found if fusion_moments.cheaper_from_input(layer.spec)]
 
     graph, position = Graph(program, dtypes), {op: i for i, op in enumerate(program.ops)}
-    marked = {layer.op: _feeding_a_norm(layer) for layer in found if _is_product_before_norm(graph, layer)}
     # Work between two layers goes to the second, whose backward pass recomputes it instead of saving its result.
     prologues = [_take(graph, _prologue(graph, layer)) for layer in depthwise]
     added = {steps[-1]: fused for op in program.ops for steps, fused in _folded_norm(graph, op)}
@@ -98,15 +97,17 @@ def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
     for layer in widening:
         if fused := _moments_from_input(graph, layer):
             added[layer.op] = fused
-    pairs = ((None if op in graph.taken else marked.get(op, op), added.get(op)) for op in program.ops)
+    pairs = ((None if op in graph.taken else op, added.get(op)) for op in program.ops)
     ops = [op for pair in pairs for op in pair if op]
     return Program(program.inputs, _without_leftovers(ops, program), program.outputs)
 
 
 def as_layer(op: Op, dtypes: Dtypes) -> Layer | None:
-    fusion = op.params["fusion"] if op.eqn.primitive is primitives.fused_p else Fusion(("x", "w"), ("y",))
-    if op.eqn.primitive in (primitives.forward_p, primitives.fused_p) and fusion.results == ("y",):
-        spec, chosen = op.params["spec"], op.params["options"]
+    work = op.params.get("work")
+    if op.eqn.primitive is primitives.forward_p or (
+        op.eqn.primitive is primitives.fused_p and op.params["work"].results == ("y",)
+    ):
+        spec, chosen = primitives.spec_of(op.params), op.params["options"]
     elif op.name == "conv_general_dilated" and op.params.get("out_sharding") is None:
         x, w = (value.aval for value in op.inputs)
         found = lax_conv.recognise(x.shape, w.shape, op.params, x.dtype)
@@ -119,7 +120,11 @@ def as_layer(op: Op, dtypes: Dtypes) -> Layer | None:
         spec = spec.replace(compute_dtype=dtype, precision=type(spec.precision).DEFAULT)
     fits = fits_float32(dtype) and dtypes.stored(op.outputs[0]) == dtype
     plain = not spec.is_empty and not spec.replace(batch=1).is_symbolic and op.inputs[0] not in op.inputs[1:]
-    return Layer(op, spec, chosen, fusion) if fits and plain and not dtypes.is_pinned(op) else None
+    return (
+        Layer(op, spec, chosen, work or Work.of(spec, "forward"))
+        if fits and plain and not dtypes.is_pinned(op)
+        else None
+    )
 
 
 def _prologue(graph: Graph, layer: Layer) -> list[Step]:
@@ -203,19 +208,6 @@ def _moments_from_input(graph: Graph, layer: Layer) -> Fused | None:
     graph.taken.update(moment.op for moment in moments)
     outputs = [moment.op.outputs[0] for moment in moments]
     return Fused(layer.op.eqn, [x, w], layer.op.parent, outputs=outputs, compute=compute)
-
-
-def _is_product_before_norm(graph: Graph, layer: Layer) -> bool:
-    if layer.op.eqn.primitive is primitives.fused_p or not fusion_moments.is_half_product(layer.spec):
-        return False
-    return any(moment.power == 2 for moment in fusion_moments.moments_of(graph, layer.op.outputs[0], layer.y_channels))
-
-
-def _feeding_a_norm(layer: Layer) -> Op:
-    """The same convolution, with word to the heuristic: cuDNN can fuse nothing of a batch norm."""
-    op, told = layer.op, dataclasses.replace(layer.options, avoids_cudnn=True)
-    params = {"spec": layer.spec, "out_dtype": op.outputs[0].aval.dtype, "options": told}
-    return dataclasses.replace(op, eqn=op.eqn.replace(primitive=primitives.forward_p, params=params))
 
 
 def _folded_norm(graph: Graph, op: Op) -> Iterator[tuple[list[Op], Fused]]:

@@ -15,15 +15,33 @@ import jax.numpy as jnp
 from jax import lax
 
 from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.banded import planes, tiling
 from jconv.algorithms.mosaic.banded.tiling import FilterGradConfig, ForwardConfig
 from jconv.algorithms.portable import common
-from jconv.algorithms.protocol import Problem, in_channels_last
+from jconv.algorithms.protocol import Problem, Traits, in_channels_last
 from jconv.spec import ConvSpec
 
 Config = ForwardConfig | FilterGradConfig
 
 _MAX_REACH = 193  # Its window of whole chunks stays within the 256 columns of one tensor-core instruction.
+_BREAK_EVEN_PRODUCTS = (
+    120  # Bands cost much the same for any filter: as much as this many products for each input cell.
+)
+_FEW_PRODUCTS = 4  # Windows that hardly overlap, as in pooling: the copies into planes would outweigh the sums.
+
+
+def _priority(problem: Problem) -> int:
+    """Above the row kernel's where it is faster, and below where it serves only if that refuses."""
+    spec, products = problem.spec, max(each.products_per_cell for each in problem.passes)
+    if spec.is_dense or math.prod(spec.taps) <= 81 or products <= _FEW_PRODUCTS:
+        return 0
+    # Tensor cores take 16 images and 16 columns at a time, whether or not there are so many.
+    counts = [spec.size[-1]] if spec.is_symbolic else [spec.size[-1], spec.batch]
+    return 3 if products * math.prod(n / (n + -n % 16) for n in counts) > _BREAK_EVEN_PRODUCTS else 1
+
+
+TRAITS = Traits(opaque=True, prepares_filter=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:
@@ -36,15 +54,17 @@ def why_not(problem: Problem) -> str | None:
         return f"it multiplies in float16 or bfloat16, not in {spec.compute_dtype}; pass compute_dtype"
     if max(spec.reach) > _MAX_REACH:
         return f"it takes filters that span up to {_MAX_REACH} cells, and this one spans {max(spec.reach)}"
-    if capability is not None and capability[0] > 9 and not problem.interpret:
+    if reason := launch.why_no_kernels(problem):
+        return reason
+    if capability and not Arch.of(problem.device).has_wgmma and not problem.interpret:
         return "needs Hopper's tensor-core instructions, which compute capability {}.{} lacks".format(*capability)
-    return launch.why_no_kernels(problem)
+    return None
 
 
 def configs(problem: Problem) -> list[ForwardConfig] | list[FilterGradConfig]:
     if problem.pass_name == "filter_grad":
-        return tiling.filter_grad_configs(_kernel_spec(problem), problem.device.cores)
-    return tiling.forward_configs(_kernel_spec(problem), problem.device.cores)
+        return tiling.filter_grad_configs(_kernel_spec(problem), Arch.of(problem.device))
+    return tiling.forward_configs(_kernel_spec(problem), Arch.of(problem.device))
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:

@@ -7,6 +7,7 @@ import math
 from typing import ClassVar
 
 from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.banded import planes
 from jconv.algorithms.mosaic.banded.planes import CHUNK
 from jconv.algorithms.portable.common import cdiv
@@ -16,7 +17,6 @@ PRODUCT_ROWS = 64  # Of one tensor-core instruction's result.
 
 _CANDIDATES = 8
 _SUMS = 192 * launch.THREADS  # Per block. That leaves each thread 63 registers for all else.
-_BLOCK_BYTES = launch.SMEM_BYTES // 2 - 1024  # Two blocks share a multiprocessor: one multiplies while the other waits.
 _BYTES_PER_CYCLE = 20  # From the second-level cache to one multiprocessor, while all of them read.
 _LATENCY_CYCLES = 1500  # Of a load that a block must wait for.
 
@@ -70,7 +70,7 @@ class FilterGradConfig:
 
 
 @functools.lru_cache(1024)
-def forward_configs(spec: ConvSpec, cores: int) -> list[ForwardConfig]:
+def forward_configs(spec: ConvSpec, arch: Arch) -> list[ForwardConfig]:
     cycles = {}
     # Planes of 16 images serve the filter gradient too, and XLA then transposes `dy` once for both.
     images = 8 if spec.batch <= 8 else 16
@@ -78,15 +78,15 @@ def forward_configs(spec: ConvSpec, cores: int) -> list[ForwardConfig]:
         config = ForwardConfig(images, products * PRODUCT_ROWS // images, columns, taps)
         window, shapes = planes.window(spec, columns), config.stage_shapes(spec)
         sums, loaded, steps = products * PRODUCT_ROWS * columns, _bytes(shapes), cdiv(spec.taps[0], taps)
-        if sums <= _SUMS and loaded <= _BLOCK_BYTES and max(rows for rows, _ in shapes) <= 8 * launch.BOX_LIMIT:
+        if sums <= _SUMS and loaded <= _block_bytes(arch) and max(rows for rows, _ in shapes) <= 8 * launch.BOX_LIMIT:
             multiplying = spec.taps[0] * window.chunks * products * _product_cycles(columns)
             blocks = math.prod(config.grid(spec))
-            cycles[config] = _cycles(blocks / cores, multiplying, steps * loaded + 2 * sums, steps + 1, loaded, sums)
+            cycles[config] = _cycles(arch, blocks, multiplying, steps * loaded + 2 * sums, steps + 1, loaded, sums)
     return sorted(cycles, key=cycles.__getitem__)[:_CANDIDATES]
 
 
 @functools.lru_cache(1024)
-def filter_grad_configs(spec: ConvSpec, cores: int) -> list[FilterGradConfig]:
+def filter_grad_configs(spec: ConvSpec, arch: Arch) -> list[FilterGradConfig]:
     cycles = {}
     width, per_product = planes.dy_window(spec).width, PRODUCT_ROWS // CHUNK
     choices = _even_splits(spec.out_size[0], most=64), _even_splits(cdiv(spec.taps[0], per_product), most=8)
@@ -94,17 +94,22 @@ def filter_grad_configs(spec: ConvSpec, cores: int) -> list[FilterGradConfig]:
         config = FilterGradConfig(rows, products * per_product, parts)
         sums, loaded = products * PRODUCT_ROWS * width, _bytes(config.stage_shapes(spec))
         steps = math.prod(config.steps(spec))
-        if sums <= _SUMS and config.stages * loaded <= _BLOCK_BYTES and parts <= steps:
+        if sums <= _SUMS and config.stages * loaded <= _block_bytes(arch) and parts <= steps:
             steps, blocks = cdiv(steps, parts), math.prod(config.grid(spec))
             multiplying = steps * rows * products * _product_cycles(width)
             moved = steps * loaded + 3 * 4 * sums  # XLA reads the sums back, and slowly.
-            cycles[config] = _cycles(blocks / cores, multiplying, moved, 2 + steps / 4, config.stages * loaded, sums)
+            cycles[config] = _cycles(arch, blocks, multiplying, moved, 2 + steps / 4, config.stages * loaded, sums)
     return sorted(cycles, key=cycles.__getitem__)[:_CANDIDATES]
 
 
 def _even_splits(n: int, most: int = 64) -> list[int]:
     """The sizes that cover `n` with the least left over, one for each number of pieces."""
     return sorted({size for pieces in range(1, n + 1) if (size := cdiv(n, pieces)) <= most}, reverse=True)
+
+
+def _block_bytes(arch: Arch) -> int:
+    """Two blocks share a multiprocessor: one multiplies while the other waits."""
+    return arch.smem_bytes // 2 - 1024
 
 
 def _bytes(shapes: tuple[tuple[int, int], ...]) -> int:
@@ -116,10 +121,12 @@ def _product_cycles(columns: int) -> int:
     return max(columns // 2, 16 + columns // 4)
 
 
-def _cycles(blocks: float, multiplying: int, moved_bytes: int, waits: float, smem_bytes: int, sums: int) -> float:
-    """For one multiprocessor's `blocks`. Those that are resident together hide each other's loads and waits."""
-    registers = sums + 40 * launch.THREADS
-    resident = min(launch.SMEM_BYTES // (smem_bytes + 1024), 2**16 // registers, math.ceil(blocks))
+def _cycles(
+    arch: Arch, blocks: float, multiplying: int, moved_bytes: int, waits: float, smem_bytes: int, sums: int
+) -> float:
+    """For one multiprocessor's share of `blocks`. Those resident together hide each other's loads and waits."""
+    blocks, registers = blocks / arch.cores, sums + 40 * launch.THREADS
+    resident = min(arch.smem_bytes // (smem_bytes + 1024), arch.register_file // registers, math.ceil(blocks))
     moving = moved_bytes / _BYTES_PER_CYCLE
     alone = multiplying + moving / 2 + waits * _LATENCY_CYCLES
     return math.ceil(blocks) * (max(multiplying, moving) + alone / resident) / 2

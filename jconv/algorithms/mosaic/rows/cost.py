@@ -10,13 +10,10 @@ from collections.abc import Callable
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.rows.tiling import OUT_STAGES, Tiling
 from jconv.algorithms.portable.common import cdiv
-from jconv.work import Fusion
+from jconv.work import Work
 
 MAX_REGISTERS = 247  # Per thread, 8 short of the hardware's limit: a kernel that spills runs several times slower.
-_REGISTER_FILE = 65536
 _REGISTERS_OF_THREE = 168  # The most with which three blocks share a multiprocessor.
-_CYCLES_PER_US = 1900
-_BYTES_PER_US = 2.9e6
 
 
 def registers(tiling: Tiling) -> int:
@@ -49,17 +46,17 @@ def smem_bytes(tiling: Tiling, stages: int) -> int:
     return tiling.width * launch.THREADS * (incoming + max(outgoing, tables)) + 4096  # Alignment and barriers.
 
 
-def timer(tiling: Tiling, cores: int) -> Callable[[int, int], float]:
+def timer(tiling: Tiling) -> Callable[[int, int], float]:
     """The expected microseconds, as a function of `chunks` and `repeats`. The tiling has one of each.
 
     The search asks this of thousands of configs for each layer, so all that they share is worked out first.
     """
     task, stream, stages = tiling.task, tiling.stream, tiling.config.stages
-    resident = _resident_blocks(tiling)
+    arch, cores, resident = task.arch, task.arch.cores, _resident_blocks(tiling)
     groups, blocks_per_group = tiling.grid[0], math.prod(tiling.grid[1:])
     once, every_step, multiplying = _instructions(tiling)
     moved_bytes, halo_bytes = _bytes(tiling)
-    share_us = 2.4 * math.prod(tiling.shares_shape[1:]) / tiling.grid[-1] / _BYTES_PER_US
+    share_us = 2.4 * math.prod(tiling.shares_shape[1:]) / tiling.grid[-1] / arch.bytes_per_us
     whole = len(tiling.steps), len(tiling.schedule[1])
 
     def time_us(chunks: int, repeats: int) -> float:
@@ -68,12 +65,12 @@ def timer(tiling: Tiling, cores: int) -> Callable[[int, int], float]:
         blocks = cdiv(groups, repeats) * cdiv(stream.pieces, chunk_steps) * blocks_per_group
         per_core = cdiv(blocks, cores)
         waves = cdiv(per_core, resident)
-        block_us = (once + repeats * (steps * every_step + multiplies * multiplying)) / _CYCLES_PER_US
+        block_us = (once + repeats * (steps * every_step + multiplies * multiplying)) / arch.cycles_per_us
         issue_us = (per_core + 0.39 * waves) * block_us  # Blocks that run together hide each other's stalls.
         latency_us = waves * (2.4 + max(0.8 * block_us, repeats * steps / stages))
         warming_bytes = 0.25 * halo_bytes * (chunks > 1) * stream.warm_up / chunk_steps
         idle = per_core * cores / blocks - 1  # Idle cores fetch nothing.
-        memory_us = (moved_bytes + warming_bytes) / _BYTES_PER_US * (1 + 0.19 * idle)
+        memory_us = (moved_bytes + warming_bytes) / arch.bytes_per_us * (1 + 0.19 * idle)
         shares_us = 1.7 + share_us * blocks if task.sum_rows else 0
         return 1 + (issue_us**5 + latency_us**5 + memory_us**5) ** 0.2 + shares_us
 
@@ -81,8 +78,9 @@ def timer(tiling: Tiling, cores: int) -> Callable[[int, int], float]:
 
 
 def _resident_blocks(tiling: Tiling) -> int:
-    by_registers = _REGISTER_FILE // (launch.THREADS * cdiv(registers(tiling), 8) * 8)
-    return min(by_registers, launch.SMEM_BYTES // smem_bytes(tiling, tiling.config.stages))
+    arch = tiling.task.arch
+    by_registers = arch.register_file // (launch.THREADS * cdiv(registers(tiling), 8) * 8)
+    return min(by_registers, arch.smem_bytes // smem_bytes(tiling, tiling.config.stages))
 
 
 def _words(tiling: Tiling) -> float:
@@ -99,7 +97,7 @@ def _instructions(tiling: Tiling) -> tuple[float, float, float]:
     moves = task.filter_grad * tiling.owned_values // stream.owned * stream.carry * width  # The window shifts.
     by_use = dict.fromkeys(("halo", "window", "late"), 0.0)
     for use, name in task.streams:
-        by_use[use] += _values(tiling, use) * (access + width * _riding_instructions(task.fusion, name))
+        by_use[use] += _values(tiling, use) * (access + width * _riding_instructions(task.work, name))
     leaving = tiling.owned_values * (len(task.outputs) * access + 2 * len(task.totals) * width)
     multiplying = tiling.products * _words(tiling) + by_use["halo"]
     every_step = by_use["window"] + by_use["late"] + leaving + 2.1 * moves + 38
@@ -111,12 +109,12 @@ def _values(tiling: Tiling, use: str) -> int:
     return tiling.halo_values if use == "halo" else tiling.owned_values
 
 
-def _riding_instructions(fusion: Fusion, name: str) -> int:
+def _riding_instructions(work: Work, name: str) -> int:
     """For one element of an array that streams in. These are rough counts, not a fit."""
     activation = lambda name: {None: 0, "relu": 1, "relu6": 2}.get(name, 12)
     if name == "x":
-        return fusion.has_prologue * (5 + activation(fusion.input_activation))
-    return 1 + activation(fusion.activation) if name == "gate" else 0
+        return work.has_prologue * (5 + activation(work.input_activation))
+    return 1 + activation(work.activation) if name == "gate" else 0
 
 
 def _bytes(tiling: Tiling) -> tuple[float, float]:

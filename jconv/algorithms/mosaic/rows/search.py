@@ -16,12 +16,12 @@ MAX_PRODUCTS = 1400  # Unrolled in one step. More would outgrow the instruction 
 
 
 @functools.lru_cache(1024)
-def ranked(task: Task, cores: int) -> list[tuple[float, Config]]:
+def ranked(task: Task) -> list[tuple[float, Config]]:
     """Each shape of block with its best share of the work, and its expected time in microseconds."""
     found = []
     for tiling in block_shapes(task):
-        time_us = cost.timer(tiling, cores)
-        us, (chunks, repeats) = min((time_us(*share), share) for share in shares(tiling, cores))
+        time_us = cost.timer(tiling)
+        us, (chunks, repeats) = min((time_us(*share), share) for share in shares(tiling))
         found.append((us, dataclasses.replace(tiling.config, chunks=chunks, repeats=repeats)))
     return sorted(found, key=lambda pair: pair[0])
 
@@ -47,13 +47,13 @@ def block_shapes(task: Task) -> Iterator[Tiling]:
                     yield fitted
 
 
-def shares(tiling: Tiling, cores: int) -> list[tuple[int, int]]:
+def shares(tiling: Tiling) -> list[tuple[int, int]]:
     """As (chunks, repeats), ways to divide the work among blocks of one shape: few and long ones, or many and short."""
     config, blocks = tiling.config, math.prod(tiling.grid)
     groups, pieces = tiling.grid[0], tiling.stream.pieces
     found = {(1, 1)}
     for per_core in (1, 2, 3, 4, 6, 8, 16):
-        wanted = per_core * cores
+        wanted = per_core * tiling.task.arch.cores
         if wanted >= 2 * blocks:
             found.add((cdiv(pieces, cdiv(pieces, wanted // blocks)), 1))
         elif wanted < blocks:
@@ -97,8 +97,8 @@ def _with_stages(tiling: Tiling) -> Tiling | None:
     shape = (task.spec.batch, *task.sizes[task.owns], task.spec.in_channels * task.owned_multiplier)
     if task.convolves and launch.store_is_flat(box, shape):
         return None  # Ragged edges and warm-up steps would overwrite their neighbours.
-    for stages, room in [(4, launch.SMEM_BYTES // 3), (3, launch.SMEM_BYTES // 3), (2, launch.SMEM_BYTES)]:
-        if cost.smem_bytes(tiling, stages) <= room:
+    for stages, blocks in [(4, 3), (3, 3), (2, 1)]:
+        if cost.smem_bytes(tiling, stages) <= task.arch.smem_bytes // blocks:
             same = stages == tiling.config.stages
             return tiling if same else Tiling(task, dataclasses.replace(tiling.config, stages=stages))
     return None

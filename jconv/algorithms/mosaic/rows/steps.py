@@ -28,14 +28,14 @@ class Steps:
 
     def enter(self, cells: Cells, wanted: Callable[[], jax.Array | None]) -> jax.Array:
         """An operand of the convolution: the activated `x`, or `dy` taken back through the activation."""
-        fusion = self.task.fusion
+        work = self.task.work
         if "gate" in cells:
-            return _ACTIVATIONS[fusion.activation].pull_back(cells["gate"], cells["dy"])
-        if "dy" in cells or not fusion.has_prologue:
+            return _ACTIVATIONS[work.activation].pull_back(cells["gate"], cells["dy"])
+        if "dy" in cells or not work.has_prologue:
             (value,) = cells.values()
             return value
         # Padding comes after the activation, so the copy engine's zeros will not do.
-        return masked(wanted(), _ACTIVATIONS[fusion.input_activation].apply(self.affine(cells["x"])))
+        return masked(wanted(), _ACTIVATIONS[work.input_activation].apply(self.affine(cells["x"])))
 
     def leave(self, total: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
         """From a finished sum, the values of the task's outputs and the terms of its totals."""
@@ -48,17 +48,17 @@ class Steps:
     def leave_as_y(self, z: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
         for term in (self.vectors.get(("bias", m)), cells.get("residual")):
             z = z if term is None else lax.add(z, term)
-        y = _ACTIVATIONS[self.task.fusion.activation].apply(z)
+        y = _ACTIVATIONS[self.task.work.activation].apply(z)
         if "sum" not in self.task.totals:
             return {"y": y, "z": z}
         stored = masked(wanted(), self.rounded(y))
         return {"y": y, "z": z, "sum": stored, "squares": lax.mul(stored, stored)}
 
     def leave_as_dx(self, grad: jax.Array, cells: Cells, wanted: Callable[[], jax.Array | None]) -> Cells:
-        if not self.task.fusion.has_prologue:
+        if not self.task.work.has_prologue:
             return {"dx": grad}
         x, scale = cells["x"], self.vectors.get(("input_scale", 0))
-        grad = masked(wanted(), _ACTIVATIONS[self.task.fusion.input_activation].pull_back(self.affine(x), grad))
+        grad = masked(wanted(), _ACTIVATIONS[self.task.work.input_activation].pull_back(self.affine(x), grad))
         dx = grad if scale is None else lax.mul(grad, scale)
         return {"dx": dx, "dinput_scale": lax.mul(grad, x), "dinput_bias": grad}
 

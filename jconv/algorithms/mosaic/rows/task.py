@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from jconv.algorithms.mosaic.arch import Arch
 from jconv.spec import ConvSpec
-from jconv.work import CHANNELS_OF, ROLE_OF, Fusion
+from jconv.work import CHANNELS_OF, ROLE_OF, Work
 
 Side = Literal["x", "y"]
 
@@ -17,12 +18,16 @@ Side = Literal["x", "y"]
 class Task:
     """The owned activation, the filter gradient, or both. The spec is channels last. A fused gradient owns `x`."""
 
-    spec: ConvSpec
+    work: Work
     owns: Side
     out_dtype: np.dtype | None  # Of the owned activation; None if it is not computed.
     filter_grad: bool
     half_sums: bool = False
-    fusion: Fusion = dataclasses.field(default_factory=Fusion)
+    arch: Arch = dataclasses.field(default_factory=Arch)
+
+    @property
+    def spec(self) -> ConvSpec:
+        return self.work.spec
 
     @property
     def reads(self) -> Side:
@@ -55,15 +60,15 @@ class Task:
     @functools.cached_property
     def streams(self) -> tuple[tuple[str, str], ...]:
         """(use, name) of each array whose rows stream in: as the halo, into the window, or late, for finished rows."""
-        fusion = self.fusion
-        names = {"x": ["x"], "y": ["dy", "gate"] if fusion.activation else ["dy"]}
-        late = ["residual"] * ("residual" in fusion.operands) if self.owns == "y" else ["x"] * fusion.has_prologue
+        work = self.work
+        names = {"x": ["x"], "y": ["dy", "gate"] if work.activation else ["dy"]}
+        late = ["residual"] * ("residual" in work.operands) if self.owns == "y" else ["x"] * work.has_prologue
         uses = {"halo": names[self.reads], "window": names[self.owns] * self.filter_grad, "late": late * self.convolves}
         return tuple((use, name) for use, its_names in uses.items() for name in its_names)
 
     @functools.cached_property
     def vectors(self) -> tuple[str, ...]:
-        return tuple(name for name in self.fusion.operands if name in CHANNELS_OF)
+        return tuple(name for name in self.work.operands if name in CHANNELS_OF)
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -75,12 +80,12 @@ class Task:
         """The arrays whose rows stream out."""
         if not self.convolves:
             return ()
-        return ("dx",) if self.owns == "x" else ("y", "z") if "z" in self.fusion.results else ("y",)
+        return ("dx",) if self.owns == "x" else ("y", "z") if "z" in self.work.results else ("y",)
 
     @functools.cached_property
     def totals(self) -> tuple[str, ...]:
         """The sums over positions beside the filter gradient. That of the bias is taken along with the filter's."""
-        names = (name for name in self.fusion.results if name in CHANNELS_OF)
+        names = (name for name in self.work.results if name in CHANNELS_OF)
         return tuple(name for name in names if (self.filter_grad if name == "dbias" else self.convolves))
 
     @functools.cached_property
