@@ -1,8 +1,8 @@
-"""Where the time of a training step goes, kernel by kernel."""
+"""Where the time of a training step or a forward pass goes, kernel by kernel."""
 
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from benchmarks import timing
@@ -10,9 +10,11 @@ from benchmarks import timing
 _SHOWN = 25
 
 
-def table(trainer: Any) -> str:
-    kernels = timing.kernel_time(lambda: trainer.run(1), [()], calls=3).kernels
-    return summary(kernels, trainer.compiled.as_text() if hasattr(trainer, "compiled") else "")
+def measure(run: Callable[[], Any], compiled: Any = None) -> dict[str, Any]:
+    """The summed time of the kernels that `run` launches and waits for, and a list of the slowest."""
+    kernels = timing.kernel_time(run, [()], calls=3).kernels
+    profile = summary(kernels, compiled.as_text() if compiled else "")
+    return {"kernels_ms": sum(kernels.values()) / 1e3, "profile": profile}
 
 
 def summary(kernels_us: Mapping[str, float], hlo: str) -> str:

@@ -8,7 +8,6 @@ import functools
 import time
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,23 +15,25 @@ import optax
 from flax import traverse_util
 
 import precision
-from benchmarks import models
+from benchmarks import backends
+from benchmarks.models import Network
 
-LEARNING_RATE, MOMENTUM = 1e-3, 0.9
+LEARNING_RATE, MOMENTUM = 1e-4, 0.9
 LOSS_SCALE = 2.0**10  # Low enough that no contender skips the first step, which is the one that is checked.
 
-Batch = tuple[np.ndarray, np.ndarray]
+Batch = tuple[jax.Array, jax.Array]
+Grads = dict[str, np.ndarray]  # By the path of the Flax model's parameter.
 
 
 class JaxTrainer:
-    """`mode` is "float32", "hand_cast" (float16 layers and a fixed loss scale) or "jconv" (float32 under autocast)."""
+    """Cast by hand, the model has float16 layers and a fixed loss scale. jconv's is float32 under autocast."""
 
-    def __init__(self, model: nn.Module, batch: Batch, mode: str) -> None:
-        variables = models.initial_variables(model)
+    def __init__(self, network: Network, mode: str) -> None:
+        model, variables, by_hand = network.model, network.variables(train=True), mode.startswith("hand_cast")
+        batch = network.inputs(), network.labels(variables)
         params = variables.pop("params")
-        self._paths = list(traverse_util.flatten_dict(params))
         optimizer = optax.sgd(LEARNING_RATE, MOMENTUM)
-        if mode == "hand_cast":
+        if by_hand:
             model = model.clone(dtype=jnp.float16)
 
         def loss(params: Any, stats: Any, batch: Batch) -> tuple[jax.Array, Any]:
@@ -41,7 +42,7 @@ class JaxTrainer:
 
         def plain_step(state: Any, batch: Batch) -> tuple[jax.Array, Any]:
             params, stats, opt_state = state
-            scale = LOSS_SCALE if mode == "hand_cast" else 1.0
+            scale = LOSS_SCALE if by_hand else 1.0
             value, backward, stats = jax.vjp(lambda params: loss(params, stats, batch), params, has_aux=True)
             grads = jax.tree.map(lambda grad: grad / scale, *backward(jnp.float32(scale)))
             updates, opt_state = optimizer.update(grads, opt_state)
@@ -60,11 +61,13 @@ class JaxTrainer:
         self._state, self._batch = jax.device_put((state, batch))
 
         start = time.perf_counter()
-        lowered = jax.jit(step, donate_argnums=0).lower(self._state, self._batch)
+        with jax.default_matmul_precision("highest" if mode == "reference" else None):
+            jitted = jax.jit(step, donate_argnums=0, compiler_options=backends.COMPILER_OPTIONS.get(mode))
+            lowered = jitted.lower(self._state, self._batch)
         self.trace_s = time.perf_counter() - start
         self.compiled = lowered.compile()
         self.compile_s = time.perf_counter() - start - self.trace_s
-        self.platform = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+        self.platform = backends.jax_platform()
 
     def run(self, steps: int) -> float:
         """Takes some steps, waits for them, and returns the last loss."""
@@ -72,66 +75,78 @@ class JaxTrainer:
             value, self._state = self.compiled(self._state, self._batch)
         return float(jax.block_until_ready((value, self._state))[0])
 
-    def first_step(self) -> tuple[float, list[np.ndarray]]:
+    def first_step(self) -> tuple[float, Grads]:
         """The loss and the gradients. After one step, the momentum is the gradient."""
         value = self.run(1)
-        momentum = traverse_util.flatten_dict(optax.tree_utils.tree_get(self._state[2], "trace"))
-        return value, [np.array(momentum[path]) for path in self._paths]
+        momentum = traverse_util.flatten_dict(optax.tree_utils.tree_get(self._state[2], "trace"), sep="/")
+        return value, jax.tree.map(np.array, momentum)
 
     def peak_bytes(self) -> int:
         """From XLA's buffer assignment: the allocator's own peak would count the autotuner's scratch."""
-        use = self.compiled.memory_analysis()
+        if (use := self.compiled.memory_analysis()) is None:
+            return 0
         return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
 
 
 class TorchTrainer:
-    """torchvision's model under `torch.autocast`, channels last, with a gradient scaler and a fused optimiser."""
+    """The twin under `torch.autocast`, channels last, with a gradient scaler and a fused optimiser."""
 
-    def __init__(self, model: nn.Module, batch: Batch, compiled: bool) -> None:
-        import torch
-
+    def __init__(self, network: Network, mode: str) -> None:
         from benchmarks.models import twins
 
-        torch.backends.cudnn.benchmark = True
+        self._half = mode != "reference"
+        torch, self._device, self.platform = backends.start_torch(reference=not self._half)
         self._torch = torch
-        weights = list(traverse_util.flatten_dict(models.initial_variables(model)["params"]).values())
-        network = twins.twin(model, weights).to("cuda", memory_format=torch.channels_last)
-        self._network = torch.compile(network) if compiled else network
-        self._optimizer = torch.optim.SGD(network.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
-        self._scaler = torch.amp.GradScaler(init_scale=LOSS_SCALE)
-        self._images = torch.tensor(batch[0], device="cuda").permute(0, 3, 1, 2)
-        self._labels = torch.tensor(batch[1], device="cuda").long()
+        variables = network.variables(train=True)
+        module = twins.twin(network, variables).to(self._device, memory_format=torch.channels_last)
+        self._module = torch.compile(module) if mode == "torch_compile" else module
+        self._optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE, MOMENTUM, fused=self._device == "cuda")
+        self._scaler = torch.amp.GradScaler(self._device, init_scale=LOSS_SCALE, enabled=self._half)
+        self._inputs = torch.tensor(network.inputs(), device=self._device)
+        self._labels = torch.tensor(network.labels(variables), device=self._device).long().flatten()
 
         start = time.perf_counter()
         value = self.run(1)  # PyTorch compiles and autotunes during its first step.
         self.trace_s, self.compile_s = 0.0, time.perf_counter() - start
-        self._first = value, [twins.as_flax(self._optimizer.state[p]["momentum_buffer"]) for p in network.parameters()]
-        self.platform = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        weights = traverse_util.flatten_dict(variables["params"], sep="/")
+        momenta = (self._optimizer.state[parameter]["momentum_buffer"] for parameter in module.parameters())
+        self._first = value, dict(zip(weights, map(twins.as_flax, momenta, weights.values())))
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
     def run(self, steps: int) -> float:
         for _ in range(steps):
             self._optimizer.zero_grad()
-            with self._torch.autocast("cuda", self._torch.float16):
-                value = self._torch.nn.functional.cross_entropy(self._network(self._images), self._labels)
+            with self._torch.autocast(self._device, self._torch.float16, enabled=self._half):
+                logits = self._module(self._inputs).flatten(0, -2)
+                # The loss's own mean runs in one block, which is slow over every pixel of a batch.
+                value = self._torch.nn.functional.cross_entropy(logits, self._labels, reduction="none").mean()
             self._scaler.scale(value).backward()
             self._scaler.step(self._optimizer)
             self._scaler.update()
-        self._torch.cuda.synchronize()
+        if self._device == "cuda":
+            self._torch.cuda.synchronize()
         return value.item()
 
-    def first_step(self) -> tuple[float, list[np.ndarray]]:
+    def first_step(self) -> tuple[float, Grads]:
         return self._first
 
     def peak_bytes(self) -> int:
-        return self._torch.cuda.max_memory_allocated()
+        return self._torch.cuda.max_memory_allocated() if self._device == "cuda" else 0
 
 
 TRAINERS = {
-    "float32": functools.partial(JaxTrainer, mode="float32"),
-    "hand_cast": functools.partial(JaxTrainer, mode="hand_cast"),
-    "torch": functools.partial(TorchTrainer, compiled=False),
-    "torch_compile": functools.partial(TorchTrainer, compiled=True),
-    "jconv": functools.partial(JaxTrainer, mode="jconv"),
+    name: functools.partial(TorchTrainer if name.startswith("torch") else JaxTrainer, mode=name)
+    for name in ("float32", "hand_cast", "hand_cast_buffers", "torch", "torch_compile", "jconv")
 }
+REFERENCES = {
+    "torch": functools.partial(TorchTrainer, mode="reference"),
+    "jax": functools.partial(JaxTrainer, mode="reference"),
+}
+
+
+def grad_error(got: Grads, want: Grads) -> float:
+    """The relative error of the worst filter or matrix. Some vectors, like a bias before a norm, have no gradient."""
+    weights = [path for path in want if path.endswith("kernel")]
+    return float(np.max([np.linalg.norm(got[path] - want[path]) / np.linalg.norm(want[path]) for path in weights]))
