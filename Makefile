@@ -6,7 +6,9 @@ BIN := $(VENV)/bin
 PINS ?=
 # The tests that `make test` runs, such as MARKS=pretrained.
 MARKS ?= not long and not pretrained
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+WANTED = --editable ".[$*$(CUDA)]" $(PINS)
 
 # JAX's CUDA build where there is an NVIDIA card. CUDA 13 needs driver 580 and compute capability 7.5.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
@@ -32,6 +34,7 @@ test-alone: $(VENV)/dev.installed
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 docs: $(VENV)/dev.installed
@@ -42,13 +45,14 @@ notebooks: $(VENV)/notebooks.installed
 	$(BIN)/python -m tools.notebooks $(if $(COPIES),--out=$(COPIES))
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) .jax_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jconv needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
+# uv takes seconds where pip takes minutes. It does not read pip's settings, so behind a mirror it may need pip after all.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing jconv[$*$(CUDA)] into $(VENV). This happens once."
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*$(CUDA)]" $(PINS)
+	@{ $(PIP_INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python $(WANTED); } || $(PIP_INSTALL) $(WANTED)
 	@touch $@
