@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jconv
 from jconv import testing
 
 ON_GPU = jax.default_backend() == "gpu"
+LONG = os.environ.get("JCONV_LONG_TESTS") == "1"
 
 # By the dtype of the result. The operands are rounded before the reference sees them, so only the sums and one last
 # rounding are left: half an ulp at worst.
@@ -68,10 +70,24 @@ def grid(**choices):
 
 
 def sample(cases, count, seed=0):
-    """All the cases on a GPU machine, which has the cores for them; elsewhere a seeded sample."""
-    if ON_GPU or len(cases) <= count:
+    """A seeded sample, since each case is a compilation. With `JCONV_LONG_TESTS=1`, all the cases."""
+    if LONG or len(cases) <= count:
         return list(cases)
     return [cases[i] for i in sorted(np.random.default_rng(seed).choice(len(cases), count, replace=False))]
+
+
+def assert_close(got, want, rtol, name="result"):
+    """Bounds the error's norm, and each error too: in a large array, a few wrong values hardly move the norm.
+
+    A value may be off by its own rounding, and by the noise of its sum, which follows the size of a typical value.
+    """
+    testing.assert_close(got, want, rtol, name)
+    got, want = np.asarray(got).astype(float), np.asarray(want).astype(float)
+    typical = np.sqrt(np.square(want).sum() / max(np.count_nonzero(want), 1))
+    wrong = np.abs(got - want) > rtol * (2 * np.abs(want) + 8 * typical)
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0].tolist())
+        raise AssertionError(f"{name} has {wrong.sum()} wrong values: at {first}, {got[first]:g} for {want[first]:g}")
 
 
 def three_passes(case, algorithm, x, w, dy):
@@ -88,7 +104,7 @@ def three_passes(case, algorithm, x, w, dy):
 
 class ConvTestCase(parameterized.TestCase):
     def assert_close(self, got, want, name="result", rtol=None):
-        testing.assert_close(got, want, RTOL[got.dtype.name] if rtol is None else rtol, name)
+        assert_close(got, want, RTOL[got.dtype.name] if rtol is None else rtol, name)
 
     def check(self, case, algorithm=None, rtol=None):
         """Compares the three passes with the float64 reference."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from jconv.spec import ROLES, ConvSpec, Pass
 Operand = ArrayLike | Quantized
 
 _INT32 = np.iinfo(np.int32)
+_MOST_STEPS = 2.0**31
+_TINY = np.finfo(np.float32).tiny
 
 
 @arguments.checks_keywords
@@ -48,11 +50,13 @@ def quantized_conv(
     Args:
       x: of 4 or 8 bits, with one scale and zero point.
       w: of 4 or 8 bits, with one scale and zero point, or one for each output channel.
-      bias: (out,). Integers, plain or `Quantized`, are at the scale `x.scale * w.scale`; floats are quantized to it.
+      bias: (out,). Integers, plain or `Quantized`, are at the scale `x.scale * w.scale`; floats are quantized to it
+        where int32 holds them, and else added in float32.
       residual: `Quantized` or float, of the output's shape.
       activation: as in `fused_conv`; it sees real values.
       out_scale, out_zero_point: the result's.
-      out_dtype: with `out_scale`, `x`'s by default. Without, int32 at the scale `x.scale * w.scale`, or a float dtype.
+      out_dtype: with `out_scale`, `x`'s by default. Without, a float dtype, or int32 at the scale `x.scale * w.scale`:
+        a coarser one if a float bias, the residual or the activation would not fit that.
 
     Returns:
       A `Quantized`; a plain array for a float `out_dtype`. That has gradients by the scales, a float residual and a
@@ -118,30 +122,35 @@ class QuantizedLayer:
             return call.run(pass_name, self.x, self.w, self.bias, self.residual, self.activation)
         role = ROLES[pass_name][2]
         with jax.named_scope(FULL_PRECISION_SCOPE):
-            w_scale = _per_output(call, role, "scale", self.w.scale)
-            scale = self.x.scale.reshape(()) * (call.place(role, "scale", w_scale) if w_scale.ndim else w_scale)
-            sums = _sums(call, pass_name, self.x, self.w)
-            if self.bias is None:
-                return self._output(sums, scale, None)
-            steps, rounded_off = _bias(call, role, self.bias, scale)
-            return self._output(saturating_add(sums, steps), scale, rounded_off)
+            scale = self.x.scale.reshape(()) * _placed(call, role, self.w.scale)
+            bias = None if self.bias is None else _bias(call, role, self.bias, scale, self.w)
+            return self._output(*_sums(call, pass_name, self.x, self.w), scale, bias)
 
-    def _output(self, sums: jax.Array, scale: Any, rounded_off: jax.Array | None) -> Any:
+    def _output(self, sums: jax.Array, unbounded: jax.Array, scale: Any, bias: "_Bias | None") -> Any:
         dtype = None if self.out_dtype is None else arguments.dtype("out_dtype", self.out_dtype)
         is_float = dtype is not None and not arguments.is_integer(dtype)
-        if self.out_scale is None and not is_float:
-            if dtype is not None and dtype != jnp.int32:
-                raise ValueError(f"out_dtype={dtype.name} needs an out_scale; without one the result is int32")
-            if self.residual is None and activations.is_among(self.activation, "relu"):  # float32 would lose bits.
-                return Quantized(activate("activation", self.activation, sums), scale)
-        real = settled(sums.astype(jnp.float32) * scale)
-        if is_float and rounded_off is not None:  # This adds zero, and gives the gradients of the unrounded bias.
-            real += rounded_off - lax.stop_gradient(rounded_off)
+        if self.out_scale is None and not is_float and dtype not in (None, jnp.int32):
+            raise ValueError(f"out_dtype={dtype} needs an out_scale; without one the result is int32")
+        if bias is not None:
+            sums, before = saturating_add(sums, bias.steps), sums
+            fits = (sums == before + bias.steps) & (unbounded == before.astype(jnp.float32))
+            unbounded = jnp.where(fits, sums.astype(jnp.float32), unbounded + bias.steps.astype(jnp.float32))
+        real = settled(unbounded * scale)
+        if bias is not None:  # Where the bias is in the sums, this adds zero, and gives its gradients unrounded.
+            real += jnp.where(bias.apart, bias.rest, bias.rest - lax.stop_gradient(bias.rest))
         if self.residual is not None:
             real += _real_residual(self.residual, real.shape)
         real = activate("activation", self.activation, real)
+        if is_float and self.out_scale is None:
+            return real.astype(dtype)
         if self.out_scale is None:
-            return real.astype(dtype) if is_float else quantize(real, scale, 0, jnp.int32)
+            if self.residual is not None or not activations.is_among(self.activation, "relu"):
+                return quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+            sums = activate("activation", self.activation, sums)  # float32 would lose bits.
+            if bias is None or bias.apart is False:
+                return Quantized(sums, scale)
+            wide = quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+            return Quantized(jnp.where(bias.apart | (wide.scale != scale), wide.values, sums), wide.scale)
         if is_float:
             raise ValueError("out_scale asks for integers, and out_dtype for floats; pass only one of them")
         dtype = quantized_dtype("out_dtype", self.x.dtype if dtype is None else dtype)
@@ -170,6 +179,12 @@ def _is_known_zero(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and not np.any(value)
 
 
+def _placed(call: ConvCall, role: Role, scale: Any) -> Any:
+    """The filter's scale, or another array of its shape, to broadcast against the output."""
+    scale = _per_output(call, role, "scale", scale)
+    return call.place(role, "scale", scale) if scale.ndim else scale
+
+
 def _per_output(call: ConvCall, role: Role, name: str, field: Any) -> Any:
     """The filter's scale or zero point as a scalar, or as (out,)."""
     if field.size == 1:
@@ -193,8 +208,8 @@ def _per_output(call: ConvCall, role: Role, name: str, field: Any) -> Any:
     )
 
 
-def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> jax.Array:
-    """The sums of `(x - x.zero_point) * (w - w.zero_point)`, in the user's form."""
+def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[jax.Array, jax.Array]:
+    """The sums of `(x - x.zero_point) * (w - w.zero_point)`, in the user's form: saturated in int32, and in float32."""
     spec, (role_in, _, role_out) = call.spec, ROLES[pass_name]
     (x_values, x_zero), (w_values, w_zero) = _as_int8(x), _as_int8(w)
     x_zero, per_output = x_zero.reshape(()), _per_output(call, role_out, "zero_point", w_zero)
@@ -222,12 +237,14 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> jax.Ar
             image = spec.replace(batch=1)
             sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
     products = math.prod(spec.taps) * call.channels(role_in) // spec.groups
-    if products * _largest_step(x) * _largest_step(w) > _INT32.max:
-        # A sum that wrapped is a multiple of 2**32 away from its float32 estimate.
-        estimate = centred(jnp.float32)
-        limit = jnp.where(estimate > 0, np.int32(_INT32.max), np.int32(_INT32.min))
-        sums = jnp.where(jnp.abs(estimate - sums) > 2.0**31, limit, sums)
-    return call.leave(role_out, sums)
+    if products * _largest_step(x) * _largest_step(w) <= _INT32.max:
+        sums = call.leave(role_out, sums)
+        return sums, sums.astype(jnp.float32)
+    # A sum that wrapped is a multiple of 2**32 away from its float32 estimate.
+    sums, estimate = call.leave(role_out, sums), call.leave(role_out, centred(jnp.float32))
+    wrapped = jnp.abs(estimate - sums) > 2.0**31
+    limit = jnp.where(estimate > 0, np.int32(_INT32.max), np.int32(_INT32.min))
+    return jnp.where(wrapped, limit, sums), jnp.where(wrapped, estimate, sums.astype(jnp.float32))
 
 
 def _as_int8(operand: Quantized) -> tuple[jax.Array, Any]:
@@ -256,18 +273,37 @@ def _window_sums(call: ConvCall, pass_name: Pass, spec: ConvSpec, x: jax.Array) 
     return jnp.repeat(sums, call.channels(role_out) // spec.groups, spec.layout.axes(role_out)[1])
 
 
-def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any) -> tuple[jax.Array, jax.Array | None]:
-    """The bias in whole steps of `scale`, and what a float one loses to that."""
+class _Bias(NamedTuple):
+    steps: jax.Array  # Of the sums' scale, in int32.
+    rest: jax.Array  # The real value that those leave out.
+    apart: jax.Array | bool  # Where there are no steps, and the rest is all of it.
+
+
+def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any, w: Quantized) -> _Bias:
+    """A bias joins the sums in whole steps of `scale`, unless they cannot stand for it."""
+    placed = lambda array: call.place(role, "bias", arguments.array("bias", array))
     if isinstance(bias, Quantized):
-        bias = _bias_values(call, role, Quantized(*bias), scale)
-    values = call.place(role, "bias", arguments.array("bias", bias))
-    if arguments.is_integer(values.dtype):
-        return saturate(values, np.dtype(np.int32)), None
-    steps = quantize(values, scale, 0, jnp.int32).values
-    return steps, jnp.nan_to_num(values.astype(jnp.float32) - steps.astype(jnp.float32) * scale)
+        bias = Quantized(*bias)
+        steps, apart = placed(bias.values), _is_off_scale(call, role, bias, scale)
+        real = placed(bias.dequantize())
+    elif arguments.is_integer((given := placed(bias)).dtype):
+        steps, real = saturate(given, np.dtype(np.int32)), given.astype(jnp.float32) * scale
+        apart = False if np.can_cast(given.dtype, np.int32) else steps.astype(given.dtype) != given
+    else:
+        real = given.astype(jnp.float32)
+        steps = quantize(real, jnp.maximum(scale, _TINY), 0, jnp.int32).values
+        # A filter of zeros has a scale that nothing was fitted to, and that may be far too coarse.
+        spread = tuple(i for i in range(-w.ndim, 0) if i < -w.scale.ndim or w.scale.shape[i] == 1)
+        unused = (w.values.astype(jnp.int32) == w.zero_point).all(spread).reshape(w.scale.shape)
+        apart = ~(jnp.abs(real) < _MOST_STEPS * scale) | _placed(call, role, unused)
+    steps = jnp.where(apart, 0, steps.astype(jnp.int32))
+    return _Bias(steps, real - steps.astype(jnp.float32) * scale, apart)
 
 
-def _bias_values(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> jax.Array:
+def _is_off_scale(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> jax.Array | bool:
+    """Where a bias has another scale than the sums, or a zero point. That is an error, if it is known when tracing."""
+    if not isinstance(bias.zero_point, jax.core.Tracer) and np.any(bias.zero_point):
+        raise ValueError("a Quantized bias must have a zero point of 0; quantize it so, or pass it as floats")
     if not any(isinstance(value, jax.core.Tracer) for value in (bias.scale, scale)):
         have, want = np.broadcast_arrays(call.place(role, "bias", np.broadcast_to(bias.scale, bias.shape)), scale)
         if (wrong := ~np.isclose(have, want, rtol=1e-5, atol=0)).any():
@@ -275,9 +311,18 @@ def _bias_values(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> jax
                 f"bias has scale {have[wrong][0]:g}, but is added to sums of scale x.scale * w.scale = "
                 f"{want[wrong][0]:g}; quantize it to that scale, or pass it as floats"
             )
-    if not isinstance(bias.zero_point, jax.core.Tracer) and np.any(bias.zero_point):
-        raise ValueError("a Quantized bias must have a zero point of 0; quantize it so, or pass it as floats")
-    return bias.values
+        if not isinstance(bias.zero_point, jax.core.Tracer):
+            return False
+    have, zero = (call.place(role, "bias", jnp.broadcast_to(field, bias.shape)) for field in bias[1:])
+    return ~jnp.isclose(have, scale, rtol=1e-5, atol=0) | (zero != 0)
+
+
+def _scale_that_holds(real: jax.Array, scale: Any) -> jax.Array:
+    """`scale`, but coarser where int32 would not reach the largest finite value at it."""
+    spread = None if scale.ndim == 0 else tuple(i for i in range(-real.ndim, 0) if scale.shape[i] == 1)
+    real = lax.stop_gradient(jnp.where(jnp.isfinite(real), jnp.abs(real), 0))
+    largest = real.max(spread, keepdims=spread is not None, initial=0)
+    return jnp.maximum(jnp.where(largest <= _MOST_STEPS * scale, scale, largest * 2.0**-30), _TINY)
 
 
 def _real_residual(residual: Operand, shape: tuple[int, ...]) -> jax.Array:

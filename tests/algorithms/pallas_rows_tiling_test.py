@@ -1,12 +1,11 @@
 """The index arithmetic of the row-streaming kernels, run by a NumPy model of a block on one channel of one image.
 
 The interpreter takes seconds for a layer, and this takes milliseconds. It also copies as the card does, which the
-interpreter does not. `JCONV_EVERY_CASE=1` tries thousands of tilings.
+interpreter does not. `JCONV_LONG_TESTS=1` tries thousands of tilings.
 """
 
 import collections
 import math
-import os
 from unittest import mock
 
 import jax
@@ -23,8 +22,9 @@ from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
 from jconv.spec import PASSES, ConvSpec
 from jconv.work import Work
+from tests.cases import LONG
 
-COUNT = 1500 if os.environ.get("JCONV_EVERY_CASE") else 100
+COUNT = 1500 if LONG else 100
 FLOAT32 = np.dtype("float32")
 INPUT_BIAS = 100  # Fused work makes something of the copy engine's zeros, so that a missing mask shows.
 

@@ -1,7 +1,5 @@
 """How a variant is checked: its values against a float64 reference, its gradients against that one's differences."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,14 +7,6 @@ import numpy as np
 from tests import cases
 
 CHANNELS_FIRST = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
-
-
-def sample(choices, count):
-    """A seeded sample, since each case is a compilation. A GPU takes four times as many; `JCONV_EVERY_CASE=1`, all."""
-    count *= 4 if cases.ON_GPU else 1
-    if os.environ.get("JCONV_EVERY_CASE") or count >= len(choices):
-        return list(choices)
-    return [choices[i] for i in sorted(np.random.default_rng(0).choice(len(choices), count, replace=False))]
 
 
 def arrays(seed=0, dtype="float32", **shapes):

@@ -27,7 +27,7 @@ def shifted(x, columns, **keywords):
 
 
 class DeformTest(checks.VariantTestCase):
-    @parameterized.parameters(checks.sample(cases.grid(size=(3, 5), out=(2, 4), first=(False, True)), 2))
+    @parameterized.parameters(cases.sample(cases.grid(size=(3, 5), out=(2, 4), first=(False, True)), 2))
     def test_groups_and_offset_groups(self, size, out, first):
         keywords = dict(padding=1, groups=2)
         function = checks.channels_first(jconv.deform_conv, 2) if first else jconv.deform_conv

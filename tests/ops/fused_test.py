@@ -35,7 +35,7 @@ class FusedTest(checks.VariantTestCase):
         self.assertEqual(dw.dtype, jnp.float16)
         self.assert_close(dw, testing.conv_filter_grad(seen, dy, dw.shape, padding=1))
 
-    @parameterized.parameters(checks.sample(cases.grid(k=(2, 3), case=((2, 3), ((3, 2), (1, 2)), ((2, 3), 2))), 1))
+    @parameterized.parameters(cases.sample(cases.grid(k=(2, 3), case=((2, 3), ((3, 2), (1, 2)), ((2, 3), 2))), 1))
     def test_a_large_image_with_bias_and_residual(self, k, case):
         keywords, operands = dict(zip(("stride", "padding"), case)), arrays(x=(1, 224, 223, 2), w=(k, k, 2, 3))
         operands |= arrays(1, bias=(3,), residual=testing.conv(**operands, **keywords).shape)

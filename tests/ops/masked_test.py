@@ -17,7 +17,7 @@ def random_mask(shape, dtype):
 
 
 class MaskedTest(checks.VariantTestCase):
-    @parameterized.parameters(checks.sample(cases.grid(size=SIZES, k=(2, 3), windows=WINDOWS, first=(False, True)), 3))
+    @parameterized.parameters(cases.sample(cases.grid(size=SIZES, k=(2, 3), windows=WINDOWS, first=(False, True)), 3))
     def test_matches_the_reference(self, size, k, windows, first):
         operands = arrays(x=(2, *size, 2), w=(k, k, 2, 3), bias=(3,))
         mask = random_mask(testing.conv(**operands, **windows).shape[1:-1], "int32" if first else "int8")
@@ -29,7 +29,7 @@ class MaskedTest(checks.VariantTestCase):
         self.assert_values(y, [4, 0])
 
     @parameterized.parameters(
-        checks.sample(cases.grid(size=SIZES, k=((3, 3), (4, 2), (2, 4)), dilation=(1, 2, (2, 1)), windows=WINDOWS), 8)
+        cases.sample(cases.grid(size=SIZES, k=((3, 3), (4, 2), (2, 4)), dilation=(1, 2, (2, 1)), windows=WINDOWS), 8)
     )
     def test_propagation_counts_the_cells_that_taps_meet(self, size, k, dilation, windows):
         mask = random_mask(size, {1: "int8", 2: "int32", (2, 1): "bool"}[dilation])

@@ -184,6 +184,35 @@ class QuantizedConvTest(checks.VariantTestCase):
             [y, by_scale, *by_bias, *by_residual.ravel()], [total / 8 + 1200, total / 4, 4, 4, 4] + [1] * 12
         )
 
+    @parameterized.parameters(
+        dict(out_dtype="float32"), dict(out_scale=0.1), dict(), dict(activation="relu6"), dict(activation="relu")
+    )
+    def test_a_bias_that_does_not_fit_the_scale_of_the_sums(self, **keywords):
+        x, w = jconv.quantize(np.ones((1, 3, 3, 1))), jconv.quantize(np.ones((3, 3, 1, 2)) * [1, 1e-7], axis=-1)
+        y = jax.jit(lambda bias: jconv.quantized_conv(x, w, bias, **keywords))(np.array([1.0, 3.0]))
+        y = y.dequantize() if isinstance(y, jconv.Quantized) else y
+        np.testing.assert_allclose(y.ravel(), [6 if keywords.get("activation") == "relu6" else 10, 3], 1e-6)
+
+    @parameterized.named_parameters(
+        ("with the sums it overflows", 127, 1.0, dict(bias=np.float32([2**31 - 128])), 2**31 - 128 + 127**2),
+        ("an integer", 127, 1.0, dict(bias=np.uint32([2**32 - 1]), out_dtype="float32"), 2**32 + 127**2),
+        ("a filter of zeros", 0, 1.0, dict(bias=np.float32([0.25]), out_dtype="float32"), 0.25),
+        ("a scale that underflows", 1, 1e-25, dict(bias=np.float32([-2])), -2),
+        ("a residual", 1, 1e-8, dict(residual=np.float32([[[5]]])), 5),
+        ("an activation", 1, 1e-8, dict(activation="sigmoid"), 0.5),
+        ("a traced scale", 1, 0.5, dict(bias=jconv.Quantized(np.int8([3]), 10.0)), 30 + 127 / 4),
+    )
+    def test_nothing_real_is_lost_to_the_scale_of_the_sums(self, tap, scale, keywords, want):
+        x, w = (jconv.Quantized(np.full((1, 1, 1), n, "int8"), scale) for n in (127, tap))
+        y = jax.jit(lambda x, w: jconv.quantized_conv(x, w, **keywords))(x, w)
+        np.testing.assert_allclose(y.dequantize() if isinstance(y, jconv.Quantized) else y, want, 2e-7)
+
+    def test_a_bias_that_does_not_fit_has_its_gradient(self):
+        x, w = jconv.quantize(np.ones((1, 3, 1))), jconv.quantize(np.ones((2, 2, 1)) * [[1], [1e-9]], axis=1)
+        layer = lambda bias: jconv.conv_transpose(x, w, bias, out_dtype="float32").sum()
+        total, by_bias = jax.jit(jax.value_and_grad(layer))(np.array([1.0, -3.0]))
+        np.testing.assert_allclose([total, *by_bias], [6 + 4 - 12, 4, 4], 1e-5)
+
     @parameterized.parameters("relu", jax.nn.relu)
     def test_a_relu_keeps_every_bit_of_the_sums(self, activation):
         x, w = jconv.Quantized(np.ones((1, 1, 1), "int8"), 0.3), jconv.Quantized(np.ones((1, 1, 2), "int8"), 0.7)
@@ -196,6 +225,8 @@ class QuantizedConvTest(checks.VariantTestCase):
         y = jax.jit(jconv.quantized_conv)(x, jconv.Quantized(values.astype("uint8"), 1.0, [0, 255, 0]), np.full(3, 9))
         self.assert_values(y.values[..., ::2], [2**31 - 1, 20000 * 255 * 255 + 9])
         self.assertLess(y.values[0, 0, 1], -(2**31) + 10)
+        y = jax.jit(lambda x: jconv.quantized_conv(x, x._replace(values=x.values.mT), out_dtype="float32"))(x)
+        np.testing.assert_allclose(y, 40000 * 255 * 255, 1e-3)  # A float result has no need to saturate.
 
     def test_two_blocked_layers_chained(self):
         size = 56 if cases.ON_GPU else 9
@@ -207,7 +238,7 @@ class QuantizedConvTest(checks.VariantTestCase):
             self.assert_values(channels_last("NCHW4", y), want)
             x = jconv.Quantized(want.astype("int8"), scale)
 
-    @parameterized.parameters(checks.sample(cases.grid(layout=("NCHW", "NCHW64"), stride=(1, 2), k=(1, 3)), 2))
+    @parameterized.parameters(cases.sample(cases.grid(layout=("NCHW", "NCHW64"), stride=(1, 2), k=(1, 3)), 2))
     def test_four_bits(self, layout, stride, k):
         x = jconv.quantize(9 * cases.random((2, 7 * stride, 7 * stride, 256)), 1.2, dtype="int4")
         w, bias = random_quantized((k, k, 256, 64), "int4", 1.21), cases.random(64, "int8")
@@ -238,7 +269,7 @@ class QuantizedConvTest(checks.VariantTestCase):
         self.assert_values(y.scale, scales)
 
     @parameterized.parameters(
-        checks.sample(cases.grid(batch=(16, 32), size=(6, 12, 24), stride=(1, 2), out=(32, 64)), 2)
+        cases.sample(cases.grid(batch=(16, 32), size=(6, 12, 24), stride=(1, 2), out=(32, 64)), 2)
     )
     def test_per_sample_and_blocked(self, batch, size, stride, out):
         x = random_quantized((batch, size, size, 16), "int8", 1.1)
