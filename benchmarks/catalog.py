@@ -134,3 +134,11 @@ OTHERS = [
 ]
 
 SUITES = {"main": MAIN, "awkward": AWKWARD, "others": OTHERS}
+
+# For `large_filters`, which leaves XLA out: it takes minutes over the longest of these.
+LARGE = [
+    *(layer for layer in MAIN + OTHERS if math.prod(layer.taps) > 100),
+    *(Layer("causal", (8, 4096, 512), (taps,), causal=True) for taps in (256, 1024, 4096)),
+    _square("31x31", 31, 56, 128, 64, dtype="float32"),
+    Layer("causal", (8, 4096, 512), (1024,), causal=True, dtype="float32"),
+]

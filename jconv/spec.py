@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -22,6 +23,12 @@ ROLES: dict[Pass, tuple[Role, Role, Role]] = {
     "filter_grad": ("x", "y", "w"),
 }
 """Each pass's first operand, second operand and result."""
+
+LONGEST_AXIS = 2**31 - 1
+"""The most cells that padding may bring an axis to. Positions along it are int32."""
+
+LARGEST_COPY, COPY_FACTOR = 2**26, 16
+"""An array that an op makes may have so many values, or else so many for each of the layer's products and inputs."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -108,6 +115,16 @@ class ConvSpec:
         return any(map(jax.export.is_symbolic_dim, (*self.x_shape, *self.w_shape)))
 
     @property
+    def is_too_long(self) -> bool:
+        """Whether padding, or cropping, takes an axis past `LONGEST_AXIS`."""
+        axes = [
+            axis
+            for n, edges in zip(self.size, self.padding)
+            if not any(map(jax.export.is_symbolic_dim, axis := (n, *edges)))
+        ]
+        return any((low or high) and n + abs(low) + abs(high) > LONGEST_AXIS for n, low, high in axes)
+
+    @property
     def is_empty(self) -> bool:
         return any(n == 0 for n in (*self.x_shape, *self.w_shape, *self.y_shape))
 
@@ -125,6 +142,14 @@ class ConvSpec:
     def multiply_adds(self) -> int:
         """The arithmetic of any one pass, counting products with padding."""
         return math.prod(self.y_shape) * math.prod(self.taps) * (self.in_channels // self.groups)
+
+    def dwarfed_by(self, shape: Sequence[int]) -> bool:
+        """Whether an array is too large to make for this layer. A symbolic batch counts as one image."""
+        if self.replace(batch=1).is_symbolic:
+            return False
+        spec = self.replace(batch=1) if self.is_symbolic else self
+        values = math.prod(n for n in shape if not jax.export.is_symbolic_dim(n))
+        return values > max(LARGEST_COPY, COPY_FACTOR * (spec.multiply_adds + math.prod(spec.x_shape)))
 
     def with_out_size(self, out_size: tuple[int, ...]) -> "ConvSpec":
         """Sets the high padding to give `out_size`. A stride leaves a choice; this takes the most symmetric."""

@@ -11,6 +11,7 @@ _MODULES = {
     "xla": "portable.xla",
     "shifts": "portable.shifts",
     "matmul": "portable.matmul",
+    "banded": "portable.banded",
     "fft": "portable.fft",
     "pallas_rows": "mosaic.rows",
     "pallas_banded": "mosaic.banded",

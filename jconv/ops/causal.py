@@ -14,7 +14,7 @@ from jconv.layout import Layout
 from jconv.ops.shared import arguments, steps
 from jconv.ops.shared.arguments import ArithmeticKeywords, IntsLike
 from jconv.ops.shared.call import ConvCall, repeat_edges
-from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.checks import check_call, check_copy
 from jconv.ops.shared.packing import Packing
 from jconv.ops.shared.steps import Epilogue, Prologue
 from jconv.primitives import sharding
@@ -74,6 +74,8 @@ def causal_conv1d(
     halo = call.spec.reach[0] - 1
 
     state_shape = packing.outer_shape("x", layout.place("x", (batch, channels, halo)))
+    if state is None:
+        check_copy("the state", state_shape, call.spec)
     past = jnp.zeros(state_shape, x.dtype) if state is None else state
     past = arguments.shaped("state", past, state_shape, f"like x, with the last (taps - 1) * dilation = {halo} inputs")
     if arguments.is_integer(x.dtype) and not np.can_cast(past.dtype, x.dtype):

@@ -127,6 +127,8 @@ def recognise(
     )
     if any(not jax.export.is_symbolic_dim(n) and n <= 0 for n in spec.out_size):
         return None
+    if spec.is_too_long:
+        return None
     # lax sums in the result's dtype, so it may hold what ours would overflow.
     if dtypes[1].itemsize > spec.sum_dtype.itemsize or arguments.is_integer(dtypes[1]) != spec.is_integer:
         return None
@@ -140,6 +142,8 @@ def recognise(
     if spec.stride == ones and (lhs_dilation != ones or sums_groups):
         adjoint = _adjoint(spec, lhs_dilation, tuple(lhs_size))
         return Recognised("input_grad" if pass_name == "forward" else pass_name, adjoint, True, ones)
+    if spec.replace(size=tuple(lhs_size)).with_out_size(spec.out_size).dwarfed_by(spec.x_shape):
+        return None  # lax does not store the zeros.
     return Recognised(pass_name, spec, False, lhs_dilation)
 
 

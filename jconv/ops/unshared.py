@@ -21,7 +21,7 @@ from jconv.ops.quantized import Operand, QuantizedLayer
 from jconv.ops.shared import arguments
 from jconv.ops.shared.arguments import Keywords
 from jconv.ops.shared.call import ConvCall
-from jconv.ops.shared.checks import check_call
+from jconv.ops.shared.checks import check_call, check_copy
 from jconv.primitives import sharding
 from jconv.spec import ConvSpec, Pass
 
@@ -125,6 +125,8 @@ class _PerRegion(ConvCall):
         w = jax.vmap(lambda w: layout.convert("w", w, last))(w.reshape(count, *spec.w_shape))
         outputs = [n // count for n, count in zip(spec.out_size, regions)]
         spans = tuple((n - 1) * s + reach for n, s, reach in zip(outputs, spec.stride, spec.reach))
+        padded = [(count + 1) * n * s + reach for count, n, s, reach in zip(regions, outputs, spec.stride, spec.reach)]
+        check_copy("local_share_conv", (spec.batch, *padded, spec.in_channels), spec)
         for i in range(rank):
             x = _windows(x, 2 * i + 1, regions[i], outputs[i] * spec.stride[i], spans[i], spec.padding[i][0])
             x = jnp.moveaxis(x, 2 * i + 1, i)

@@ -9,9 +9,10 @@ from jconv.algorithms.portable import xla
 # Whatever the rules leave out follows in this order, for when those that they name refuse.
 _FALLBACKS = ("xla", "shifts", "matmul")
 
-# Transforms cost much the same for any filter. These are the products per input cell that cost as much.
-_GPU_FFT_PRODUCTS = 81
-_CPU_FFT_PRODUCTS = 200
+# Products per input cell from which bands beat direct sums, and from which transforms beat bands.
+_CPU_PRODUCTS = (100, 200)
+_GPU_PRODUCTS = (81, 200)
+_GPU_HALF_PRODUCTS = (81, 1000)
 
 
 def ranking(problem: Problem) -> list[str]:
@@ -30,10 +31,15 @@ def _kernels(problem: Problem) -> list[str]:
     return sorted(filter(priorities.get, priorities), key=lambda name: -priorities[name])
 
 
+def _for_large_filters(problem: Problem, least_products: tuple[int, int]) -> list[str]:
+    """The planner passes over `fft` unless the options allow it."""
+    return [name for name, least in zip(("banded", "fft"), least_products) if problem.products_per_cell > least][::-1]
+
+
 def _on_cpu(problem: Problem) -> list[str]:
     spec = problem.spec
     if not spec.is_dense:
-        return ["fft", "shifts"] if problem.products_per_cell > _CPU_FFT_PRODUCTS else ["shifts"]
+        return [*_for_large_filters(problem, _CPU_PRODUCTS), "shifts"]
     if problem.pass_name == "input_grad" and max(spec.stride) > 1:
         # XLA multiplies the zeros between the cells of `dy`, except in small plain filters of up to two axes.
         plain = spec.rank <= 2 and spec.groups == 1 and max(spec.dilation) == 1 and math.prod(spec.taps) < 64
@@ -45,8 +51,8 @@ def _on_gpu(problem: Problem) -> list[str]:
     spec = problem.spec
     if spec.is_dense:
         return ["matmul", "xla"] if xla.launch_us(problem) else ["xla", "matmul"]
-    if problem.products_per_cell > _GPU_FFT_PRODUCTS:
-        return ["fft"]
+    if large := _for_large_filters(problem, _GPU_HALF_PRODUCTS if spec.compute_dtype.itemsize == 2 else _GPU_PRODUCTS):
+        return large
     if xla.has_fast_depthwise_kernel(spec):
         # Of those, only the 7x7 filter gradient has no float32 version.
         missing = problem.pass_name == "filter_grad" and spec.taps == (7, 7) and problem.out_dtype.itemsize > 2

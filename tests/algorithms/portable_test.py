@@ -1,9 +1,8 @@
 """The same layers on every algorithm that is written in plain JAX.
 
-Each takes a sample. `JCONV_EVERY_CASE=1` runs the whole lists, which takes about ten core-minutes.
+Each takes a sample. `JCONV_LONG_TESTS=1` runs the whole lists, which takes about ten core-minutes.
 """
 
-import os
 import re
 from unittest import mock
 
@@ -16,25 +15,23 @@ from jax import lax
 import jconv
 from jconv import testing
 from jconv.algorithms import Device, Problem
-from jconv.algorithms.portable import common, xla
+from jconv.algorithms.portable import banded, common, xla
 from jconv.layout import Layout
 from jconv.spec import ConvSpec
 from tests import cases
 from tests.algorithms import layers
 from tests.cases import Case, depthwise
 
-EVERY_CASE = bool(os.environ.get("JCONV_EVERY_CASE"))
 GENERAL = ("xla", "matmul", "fft")
-ALL = (*GENERAL, "shifts")
+ALL = (*GENERAL, "shifts", "banded")
 
 
 def on(algorithms, all_cases, count):
     """Each algorithm with a seeded sample of its own, so that together they cover more."""
     pairs = []
     for seed, name in enumerate(algorithms):
-        accepted = [case for case in all_cases if name != "shifts" or case.groups == case.x[-1]]
-        order = np.random.default_rng(seed).permutation(len(accepted))
-        pairs += [(name, accepted[i]) for i in order[: None if EVERY_CASE else count * (2 if cases.ON_GPU else 1)]]
+        accepted = [case for case in all_cases if name in GENERAL or case.groups == case.x[-1]]
+        pairs += [(name, case) for case in cases.sample(accepted, count, seed)]
     return pairs
 
 
@@ -110,8 +107,7 @@ class LayersTest(cases.ConvTestCase):
         dy = jax.random.normal(dy_key, jax.eval_shape(lambda: jconv.conv(x, w, **case.keywords)).shape, case.dtype)
         wanted = cases.three_passes(case, "xla", *(a.astype(jnp.float32) for a in (x, w, dy)))
         for got, want in zip(cases.three_passes(case, "shifts", x, w, dy), wanted):
-            error = jnp.linalg.norm((got - want).ravel()) / jnp.linalg.norm(want.ravel())
-            self.assertLess(error, max(cases.RTOL[case.dtype], 1e-4))
+            self.assert_close(got, want, rtol=max(cases.RTOL[case.dtype], 1e-4))
 
     def test_depthwise_equals_dense_with_a_block_diagonal_filter(self):
         x, w = depthwise((64, 50, 50, 60) if cases.ON_GPU else (2, 50, 50, 60), (3, 3)).operands()
@@ -175,6 +171,29 @@ class ShiftsTest(cases.ConvTestCase):
         self.check(depthwise((6, 67, 67, 64), (2, 2), padding=1), "shifts")
 
 
+class BandedTest(cases.ConvTestCase):
+    LARGE = (
+        depthwise((2, 20, 37, 2), (13, 11), 2, stride=(1, 2), padding=((9, 2), (-1, 14)), flip=True),
+        depthwise((3, 700, 3), (300,), padding="CAUSAL", dtype="float16"),
+        depthwise((1, 9, 10, 11, 2), (5, 4, 3), dilation=(1, 2, 3), stride=(1, 2, 2), padding="SAME", layout="NCDHW"),
+        depthwise((2, 40, 9, 2), (51, 5), padding="SAME", dtype="bfloat16"),
+    )
+
+    @parameterized.parameters(enumerate(LARGE))
+    def test_large_filters(self, seed, case):
+        """Every other layer is cut as for a GPU, and the last two a channel at a time."""
+        config = banded.Config(4 ** (seed + 1), 2 ** (30 - 15 * (seed // 2)), on_cpu=seed % 2 == 1)
+        with mock.patch.object(banded, "configs", lambda problem: [config]):
+            self.check(case, "banded")
+
+    def test_float32_products_are_never_tf32(self):
+        layer = jax.jit(lambda x, w: jconv.conv(x, w, groups=2, algorithm="banded"))
+        text = jax.export.export(layer, platforms=["cuda"])(*depthwise((2, 30, 2), (9,)).operands()).mlir_module()
+        products = re.findall("stablehlo.dot_general.*", text)
+        self.assertNotEmpty(products)
+        self.assertTrue(all("[HIGHEST, HIGHEST]" in product for product in products))
+
+
 class XlaTest(cases.ConvTestCase):
     @parameterized.parameters(((7, 7), ((3, 3), (3, 3))), ((4, 9), ((5, 1), (0, 2))), ((9, 2), ((1, -1), (2, 3))))
     def test_the_filter_gradient_of_a_tiny_image_as_on_a_gpu(self, size, padding):
@@ -199,6 +218,8 @@ class MatmulTest(cases.ConvTestCase):
 class RefusalTest(parameterized.TestCase):
     @parameterized.parameters(
         ("shifts", Case((1, 5, 4), (3,), 4, groups=2), "depthwise layers only, and this one has 2 inputs per group"),
+        ("banded", Case((1, 5, 4), (3,), 4, groups=2), "depthwise layers only"),
+        ("banded", depthwise((1, 5, 4), (3,), dtype="int8"), "must be exact"),
         ("fft", Case((1, 5, 4), (3,), 4, dtype="int8"), "not exact"),
     )
     def test_says_why(self, algorithm, case, reason):

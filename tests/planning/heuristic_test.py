@@ -19,9 +19,10 @@ def layer(taps, stride=1, dilation=1, batch=32, inputs=64, groups=64, dtype="flo
     return ConvSpec(*shapes, *steps, False, Layout.channels_last(rank), np.dtype(dtype))
 
 
-def pick(device, spec, pass_name):
+def pick(device, spec, pass_name, approximate=False):
     problem = Problem.of(pass_name, spec, spec.compute_dtype, device)
-    return next(name for name in heuristic.ranking(problem) if algorithms.load(name).why_not(problem) is None)
+    allowed = (name for name in heuristic.ranking(problem) if approximate or name != "fft")
+    return next(name for name in allowed if algorithms.load(name).why_not(problem) is None)
 
 
 class HeuristicTest(parameterized.TestCase):
@@ -29,16 +30,16 @@ class HeuristicTest(parameterized.TestCase):
         (H100, layer((3, 3)), "pallas_rows"),
         (H100, layer((31, 31)), "pallas_banded"),
         (H100, layer((51, 5)), "pallas_banded"),
-        (H100, layer((31, 31), dtype="float32"), "fft"),
+        (H100, layer((31, 31), dtype="float32"), "banded"),
         (H100, layer((3, 3), groups=1), "xla"),
         (H100, layer((13, 13), inputs=1, groups=1), "xla"),
-        (A100, layer((31, 31)), "fft"),
+        (A100, layer((31, 31)), "banded"),
         (A100, layer((4,)), "shifts"),
         (A100, layer((3, 3), dilation=6), "shifts"),
-        (Device("cuda"), layer((31, 31)), "fft"),
+        (Device("cuda"), layer((31, 31)), "banded"),
         (Device("tpu"), layer((3, 3)), "xla"),
         (CPU, layer((7, 7)), "shifts"),
-        (CPU, layer((31, 31)), "fft"),
+        (CPU, layer((31, 31)), "banded"),
         (CPU, layer((31, 31), stride=4), "shifts"),
         (CPU, layer((31, 31), dtype="int8"), "shifts"),
         (CPU, layer((3, 3), stride=2, groups=1), "xla"),
@@ -54,12 +55,22 @@ class HeuristicTest(parameterized.TestCase):
     def test_an_older_card_keeps_what_cudnn_does_well(self, spec, expected):
         self.assertEqual([pick(A100, spec, name) for name in PASSES], expected)
 
+    @parameterized.parameters(
+        (CPU, layer((31, 31)), "fft"),
+        (CPU, layer((11, 11)), "banded"),
+        (A100, layer((31, 31), dtype="float32"), "fft"),
+        (A100, layer((31, 31)), "banded"),
+        (A100, layer((4097,)), "fft"),
+    )
+    def test_a_transform_that_is_allowed_is_picked_only_where_it_is_faster(self, device, spec, algorithm):
+        self.assertEqual(pick(device, spec, "forward", approximate=True), algorithm)
+
     def test_windows_that_do_not_overlap_get_no_bands(self):
         self.assertEqual([pick(H100, layer((16, 16), stride=16), name) for name in PASSES], ["shifts", "shifts", "xla"])
 
-    def test_a_filter_as_large_as_its_image_needs_a_transform_only_for_the_input_gradient(self):
+    def test_a_filter_as_large_as_its_image_needs_bands_only_for_the_input_gradient(self):
         spec = layer((64, 64)).replace(padding=((0, 0), (0, 0)))
-        self.assertEqual([pick(CPU, spec, name) for name in PASSES], ["shifts", "fft", "shifts"])
+        self.assertEqual([pick(CPU, spec, name) for name in PASSES], ["shifts", "banded", "shifts"])
 
     @parameterized.parameters(layer((1024,), 256, groups=1), layer((3, 3, 3), 2, groups=1), layer((3, 3), 2, groups=4))
     def test_a_cpu_multiplies_no_stuffed_zeros(self, spec):

@@ -70,9 +70,10 @@ class ResultsTest(cases.ConvTestCase, Checks):
     )
     def test_no_portable_algorithm_gathers_a_sharded_batch(self, algorithm, mesh_is):
         case, mesh = cases.depthwise((8, 2**11, 16), (3,), padding="SAME"), make_mesh(AUTO)
-        if (algorithm, mesh_is) == ("fft", "hidden"):  # XLA cannot split an FFT, so there it runs only by name.
+        if mesh_is == "hidden" and algorithms.load(algorithm).TRAITS.gathers_batch:  # There it runs only by name.
             x, w = place(make_mesh(AUTO, AUTO), case.operands(), SHARDINGS["batch"])
-            self.assertIn("gather the whole batch", jconv.plan(x, w, **case.keywords).forward.rejected["fft"])
+            with jconv.options(approximate=True):
+                self.assertIn("gather the whole batch", jconv.plan(x, w, **case.keywords).forward.rejected[algorithm])
             return
         f = lambda x, w: jax.vjp(lambda x, w: jconv.conv(x, w, **case.keywords, algorithm=algorithm), x, w)[1](x)
         if mesh_is == "visible":

@@ -13,6 +13,8 @@ from jconv.algorithms.protocol import Problem
 from jconv.rounding import round_to
 from jconv.spec import ROLES, ConvSpec
 
+_TINY_ELEMENTS = 1024  # In one group's two operands of a product. XLA's own limit is 100.
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -21,6 +23,12 @@ class Config:
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def largest_divisor(n: int, most: int) -> int:
+    """Up to `most`, or else 1."""
+    pairs = ((d, n // d) for d in range(1, min(math.isqrt(n), most) + 1) if n % d == 0)
+    return max((d for pair in pairs for d in pair if d <= most), default=1)
 
 
 def why_not_symbolic(spec: ConvSpec) -> str | None:
@@ -37,8 +45,7 @@ def images_within(spec: ConvSpec, bytes_per_image: int, budget_bytes: int) -> Co
     """The fewest equal steps that each keep within the budget, or else one image a step."""
     if jax.export.is_symbolic_dim(spec.batch):
         return Config(1)
-    most = min(max(budget_bytes // bytes_per_image, 1), spec.batch)
-    images = next(n for n in range(most, 0, -1) if spec.batch % n == 0)
+    images = largest_divisor(spec.batch, budget_bytes // bytes_per_image)
     return Config(None if images == spec.batch else images)
 
 
@@ -89,6 +96,25 @@ def rounded(problem: Problem, operand: jax.Array) -> jax.Array:
         return round_to(operand, compute_dtype, held_in)
     # The barrier keeps XLA from cancelling this cast against the widening that follows it.
     return lax.optimization_barrier(operand.astype(compute_dtype))
+
+
+def widened_if_thin(a: jax.Array, b: jax.Array, groups: int, summed: int) -> tuple[jax.Array, jax.Array]:
+    """On a GPU, XLA writes a tiny product, or one with a vector, as a loop that rounds each term to half.
+
+    A symbolic size may turn out to be either.
+    """
+    if a.dtype.itemsize != 2:
+        return a, b
+    if not any(map(jax.export.is_symbolic_dim, (*a.shape, *b.shape))):
+        rows, columns = (array.size // (groups * summed) for array in (a, b))
+        if 1 not in (rows, summed, columns) and (rows + columns) * summed >= _TINY_ELEMENTS:
+            return a, b
+    return a.astype(jnp.float32), b.astype(jnp.float32)
+
+
+def stored(array: jax.Array) -> jax.Array:
+    """Makes XLA write `array` out in row-major order. Behind a barrier alone it may still choose another layout."""
+    return lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
 
 def padded_size(spec: ConvSpec) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ of an image, not to each output, and one infinity or NaN reaches all of that cha
 """
 
 import functools
-import itertools
 import math
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.algorithms.portable import common
+from jconv.algorithms.portable import common, compact
 from jconv.algorithms.portable.common import Config
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout, Role
@@ -33,18 +32,21 @@ def why_not(problem: Problem) -> str | None:
     return common.why_not_symbolic(problem.spec)
 
 
+@compact.planned
 def configs(problem: Problem) -> list[Config]:
     first = _CPU_STEP_BYTES if problem.device.platform == "cpu" else _STEP_BYTES
     image_bytes = _image_bytes(problem.spec)
     return list(dict.fromkeys(common.images_within(problem.spec, image_bytes, n) for n in (first, first // 16)))
 
 
+@compact.planned
 def workspace_bytes(problem: Problem, config: Config) -> int:
     spec = problem.spec
     filters = spec.out_channels * spec.in_channels // spec.groups
     return common.images_per_step(spec, config) * _image_bytes(spec) + filters * _channel_bytes(spec)
 
 
+@compact.gathered
 def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
     spec, pass_name = problem.spec, problem.pass_name
     role_a, role_b, _ = ROLES[pass_name]
@@ -70,8 +72,11 @@ def lengths(spec: ConvSpec) -> tuple[int, ...]:
 
 @functools.cache
 def _fast_length(least: int) -> int:
-    """The next length with no prime factor above 7: such a number divides a high power of 2 * 3 * 5 * 7."""
-    return next(n for n in itertools.count(least) if pow(210, n.bit_length(), n) == 0)
+    """The next length with no prime factor above 7."""
+    found = [1]
+    for prime in (7, 5, 3, 2):
+        found = [m for n in found for power in range(least.bit_length() + 1) if (m := n * prime**power) < 2 * least]
+    return min(n for n in found if n >= least)
 
 
 def _channel_bytes(spec: ConvSpec) -> int:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.algorithms.portable import common, phases
+from jconv.algorithms.portable import common, compact, phases
 from jconv.algorithms.portable.common import Config, cdiv
 from jconv.algorithms.protocol import Problem, Traits, in_channels_last
 from jconv.spec import ConvSpec
@@ -24,7 +24,6 @@ from jconv.spec import ConvSpec
 _STEP_BYTES = 2**30
 _CPU_STEP_BYTES = 2**23
 _EXACT_PRODUCTS = 1024  # Of two int8s. They sum to at most 2**24.
-_TINY_ELEMENTS = 1024  # In one group's two operands. XLA's own limit is 100.
 _MOST_OVERLAPS = 16  # Along one axis. Each is written out, and costs compile time.
 
 TRAITS = Traits()
@@ -34,6 +33,7 @@ def why_not(problem: Problem) -> str | None:
     return common.why_not_symbolic(problem.spec)
 
 
+@compact.planned
 def configs(problem: Problem) -> list[Config]:
     spec, image_bytes = problem.spec, _image_bytes(problem)
     if not image_bytes or spec.is_symbolic:
@@ -42,10 +42,12 @@ def configs(problem: Problem) -> list[Config]:
     return list(dict.fromkeys(common.images_within(spec, image_bytes, n) for n in (first, first // 16, 0)))
 
 
+@compact.planned
 def workspace_bytes(problem: Problem, config: Config) -> int:
     return common.images_per_step(problem.spec, config) * _image_bytes(problem)
 
 
+@compact.gathered
 @in_channels_last
 def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
     a, b = common.rounded(problem, a), common.rounded(problem, b)
@@ -102,7 +104,7 @@ def _product(spec: ConvSpec, subscripts: str, a: jax.Array, b: jax.Array, dtype:
     *inputs, output = re.split(",|->", subscripts)
     (summed,) = set(inputs[0]) - set(output)
     size, held_in = a.shape[inputs[0].index(summed)], a.dtype
-    a, b = _widened_if_thin(spec, a, b, size)
+    a, b = common.widened_if_thin(a, b, spec.groups, size)
     if not spec.is_integer or held_in == dtype:
         wide = jnp.promote_types(a.dtype, dtype)
         return jnp.einsum(subscripts, a, b, precision=spec.precision, preferred_element_type=wide).astype(dtype)
@@ -118,18 +120,6 @@ def _product(spec: ConvSpec, subscripts: str, a: jax.Array, b: jax.Array, dtype:
     return jnp.einsum(by_run, a, b, preferred_element_type=jnp.float32).astype(dtype).sum(0, dtype)
 
 
-def _widened_if_thin(spec: ConvSpec, a: jax.Array, b: jax.Array, summed: int) -> tuple[jax.Array, jax.Array]:
-    """On a GPU, XLA writes a tiny product, or one with a vector, as a loop that rounds each term to half.
-
-    A symbolic size may turn out to be either.
-    """
-    if a.dtype.itemsize != 2:
-        return a, b
-    rows, columns = (array.size // (spec.groups * summed) for array in (a, b))
-    thin = spec.is_symbolic or 1 in (rows, summed, columns) or (rows + columns) * summed < _TINY_ELEMENTS
-    return (a.astype(jnp.float32), b.astype(jnp.float32)) if thin else (a, b)
-
-
 def _adds_windows(spec: ConvSpec) -> bool:
     """Whether the windows of a strided `dx` are less to move than the patches of `dy` for its phases."""
     overlaps, phase_count = max(cdiv(reach, s) for reach, s in zip(spec.reach, spec.stride)), math.prod(spec.stride)
@@ -141,7 +131,7 @@ def _added_windows(spec: ConvSpec, dy: jax.Array, w: jax.Array) -> jax.Array:
     dy, w = dy.reshape(-1, spec.groups, spec.multiplier), w.reshape(-1, spec.groups, spec.multiplier)
     if spec.is_integer:
         dy, w = dy.astype(spec.sum_dtype), w.astype(spec.sum_dtype)
-    dy, w = _widened_if_thin(spec, dy, w, spec.multiplier)
+    dy, w = common.widened_if_thin(dy, w, spec.groups, spec.multiplier)
     product = functools.partial(jnp.inner, precision=spec.precision, preferred_element_type=spec.sum_dtype)
     # A CPU would copy an operand for a batch of products, even for a batch of one.
     dx = product(dy[:, 0], w[:, 0]) if spec.groups == 1 else jax.vmap(product, 1)(dy, w)

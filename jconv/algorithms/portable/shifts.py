@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.algorithms.portable import common, phases
+from jconv.algorithms.portable import common, compact, phases
 from jconv.algorithms.portable.common import Config, cdiv
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.spec import ConvSpec
@@ -30,6 +30,7 @@ def why_not(problem: Problem) -> str | None:
     return common.why_not_depthwise(problem.spec) or common.why_not_symbolic(problem.spec)
 
 
+@compact.planned
 def configs(problem: Problem) -> list[Config]:
     if problem.device.platform != "cpu":
         return [Config()]
@@ -37,11 +38,13 @@ def configs(problem: Problem) -> list[Config]:
     return list(dict.fromkeys(common.images_within(problem.spec, _image_bytes(problem.spec), n) for n in budgets))
 
 
+@compact.planned
 def workspace_bytes(problem: Problem, config: Config) -> int:
     """A padded operand, and the products or phases made from it. On a GPU XLA often fuses both away."""
     return 2 * common.images_per_step(problem.spec, config) * _image_bytes(problem.spec)
 
 
+@compact.gathered
 def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
     compute = {"forward": _forward, "input_grad": _input_grad, "filter_grad": _filter_grad}[problem.pass_name]
     on_cpu = problem.device.platform == "cpu"

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jconv.algorithms.portable import compact
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.rounding import round_to
 from jconv.spec import ConvSpec
@@ -57,6 +58,7 @@ def workspace_bytes(problem: Problem, config: None) -> int:
     return 0  # cuDNN's own scratch is chosen by XLA at compile time, and cannot be known here.
 
 
+@compact.gathered
 def run(problem: Problem, config: None, a: jax.Array, b: jax.Array) -> jax.Array:
     spec, dtype = problem.spec, _operand_dtype(problem)
     a, b = (round_to(operand, spec.compute_dtype, held_in=dtype) for operand in (a, b))

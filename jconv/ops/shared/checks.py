@@ -15,7 +15,7 @@ from jconv.ops.shared.call import PADDING_MODES, ConvCall
 from jconv.ops.shared.packing import Packing
 from jconv.planning import options
 from jconv.planning.options import AlgorithmLike
-from jconv.spec import ConvSpec
+from jconv.spec import COPY_FACTOR, LARGEST_COPY, LONGEST_AXIS, ConvSpec
 
 
 def check_call(
@@ -68,6 +68,13 @@ def check_call(
     )
     spec = spec.replace(padding=arguments.padding(padding, spec.size, spec.reach, spec.stride))
     _check_fit(spec)
+    if spec.is_too_long:
+        raise ValueError(
+            f"padding={spec.padding} takes x's {by(spec.size)} cells past the limit of {LONGEST_AXIS} along an axis; "
+            "lower the padding or the dilation"
+        )
+    # A longer step is never taken: there is one output, or one tap.
+    spec = spec.replace(stride=_at_most_an_axis(spec.stride, spec), dilation=_at_most_an_axis(spec.dilation, spec))
     if layout is None or isinstance(layout, str):
         hints.warn_of_swapped_filter(spec)
 
@@ -77,13 +84,32 @@ def check_call(
         if 0 in spec.size:
             raise ValueError(f"x is {by(spec.size)}, so padding_mode={padding_mode!r} has nothing to copy; use 'zeros'")
         border = tuple((max(low, 0), max(high, 0)) for low, high in spec.padding)
-        spec = spec.replace(
-            size=tuple(n + low + high for n, (low, high) in zip(spec.size, border)),
-            padding=tuple((min(low, 0), min(high, 0)) for low, high in spec.padding),
+        bare, spec = (
+            spec,
+            spec.replace(
+                size=tuple(n + low + high for n, (low, high) in zip(spec.size, border)),
+                padding=tuple((min(low, 0), min(high, 0)) for low, high in spec.padding),
+            ),
         )
+        check_copy(f"padding_mode={padding_mode!r}", spec.x_shape, bare)
     return ConvCall(
         spec, _out_dtype(spec, out_dtype), options.current().forcing(algorithm), packing, padding_mode, border
     )
+
+
+def check_copy(cause: str, shape: Sequence[int], spec: ConvSpec) -> None:
+    """Refuses to make an array that only a stride, a dilation or padding has made huge."""
+    if spec.dwarfed_by(shape):
+        raise ValueError(
+            f"{cause} needs an array {tuple(shape)} for this layer's {spec.multiply_adds} products; the limit is "
+            f"{LARGEST_COPY} values, or {COPY_FACTOR} for each product and input. Lower the stride, dilation or padding"
+        )
+
+
+def _at_most_an_axis(steps: tuple[int, ...], spec: ConvSpec) -> tuple[int, ...]:
+    if spec.replace(batch=1).is_symbolic or any(map(jax.export.is_symbolic_dim, steps)):
+        return steps
+    return tuple(min(step, max(n, LONGEST_AXIS)) for step, n in zip(steps, spec.size))
 
 
 def _check_channels(x_shape: Sequence[int], w_shape: Sequence[int], layout: Layout, groups: int) -> None:

@@ -4,8 +4,8 @@ One row of a filter acts on a row of pixels as a banded matrix, so a channel's c
 one per filter row. `planes` lays the arrays out for that, `tiling` picks the blocks, and `kernels` has the products.
 This module reduces a layer to what they take: stride 1, no dilation, one output channel per input channel.
 
-Products with the zeros of a band spread an infinity or a NaN to outputs of the same channel whose window does not
-hold it. Nothing is summed by atomics, so reruns are bit-equal.
+The zeros of a band would spread an infinity or a NaN, so a result that shows one is computed again, as `nonfinite`
+describes. Nothing is summed by atomics, so reruns are bit-equal.
 """
 
 import math
@@ -18,16 +18,14 @@ from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.banded import planes, tiling
 from jconv.algorithms.mosaic.banded.tiling import FilterGradConfig, ForwardConfig
-from jconv.algorithms.portable import common
+from jconv.algorithms.portable import common, compact, nonfinite
 from jconv.algorithms.protocol import Problem, Traits, in_channels_last
 from jconv.spec import ConvSpec
 
 Config = ForwardConfig | FilterGradConfig
 
 _MAX_REACH = 193  # Its window of whole chunks stays within the 256 columns of one tensor-core instruction.
-_BREAK_EVEN_PRODUCTS = (
-    120  # Bands cost much the same for any filter: as much as this many products for each input cell.
-)
+_BREAK_EVEN_PRODUCTS = 120  # Bands cost much the same for any filter: as much as so many products per input cell.
 _FEW_PRODUCTS = 4  # Windows that hardly overlap, as in pooling: the copies into planes would outweigh the sums.
 
 
@@ -61,12 +59,14 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
+@compact.planned
 def configs(problem: Problem) -> list[ForwardConfig] | list[FilterGradConfig]:
     if problem.pass_name == "filter_grad":
         return tiling.filter_grad_configs(_kernel_spec(problem), Arch.of(problem.device))
     return tiling.forward_configs(_kernel_spec(problem), Arch.of(problem.device))
 
 
+@compact.planned
 def workspace_bytes(problem: Problem, config: Config) -> int:
     """Both activations as planes, and the bands or the filter gradient's blocks."""
     spec = _kernel_spec(problem)
@@ -77,30 +77,60 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     return 2 * (x + bands) + _kernel_dtype(problem).itemsize * y
 
 
+@compact.gathered
 @in_channels_last
 def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
+    spec = problem.spec
+    a, b = a.astype(spec.compute_dtype), b.astype(spec.compute_dtype)
+
+    def whole(a: jax.Array, b: jax.Array) -> jax.Array:
+        return _finished(problem, _sums(problem, config, a, b))
+
+    def again() -> jax.Array:
+        return nonfinite.restored(whole, a, b, whole(nonfinite.zeroed(a), b)).astype(problem.out_dtype)
+
+    # Testing the operands instead would read them all once more.
+    sums = _sums(problem, config, a, b)
+    probes = planes.probes(sums, _kernel_spec(problem), config.columns) if isinstance(config, ForwardConfig) else sums
+    return lax.cond(jnp.isfinite(probes).all(), lambda: _finished(problem, sums).astype(problem.out_dtype), again)
+
+
+def _sums(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Array:
+    """The kernel's result."""
     from jconv.algorithms.mosaic.banded import kernels  # Planning should not pay for importing Pallas.
 
     spec, pass_name = problem.spec, problem.pass_name
-    a, b = a.astype(spec.compute_dtype), b.astype(spec.compute_dtype)
-    turn = lambda array, axis: jnp.swapaxes(array, axis, axis + 1) if _is_tall(spec) else array
-    plain_x = lambda x: turn(jnp.repeat(x, spec.multiplier, -1), 1)
-    plain_dy = lambda dy: turn(_stuffed(dy, (1, *spec.stride, 1)), 1)
-    # The input gradient is a forward pass with the filter reversed.
-    flip = lambda w: w[::-1, ::-1] if spec.flip != (pass_name == "input_grad") else w
+    plain_x = lambda x: _turned(spec, jnp.repeat(x, spec.multiplier, -1), 1)
+    plain_dy = lambda dy: _turned(spec, _stuffed(dy, (1, *spec.stride, 1)), 1)
     settings = dict(spec=_kernel_spec(problem), config=config, interpret=problem.interpret)
-
     if pass_name == "filter_grad":
-        dw = turn(kernels.filter_grad(plain_x(a), plain_dy(b), **settings), 0)
-        return flip(dw[:: spec.dilation[0], :: spec.dilation[1], None]).astype(problem.out_dtype)
-    w = turn(_stuffed(flip(b[:, :, 0]), (*spec.dilation, 1)), 0)
+        return kernels.filter_grad(plain_x(a), plain_dy(b), **settings)
+    w = _turned(spec, _stuffed(_flipped(problem, b[:, :, 0]), (*spec.dilation, 1)), 0)
     a = plain_x(a) if pass_name == "forward" else plain_dy(a)
-    out = turn(kernels.forward(a, w, dtype=_kernel_dtype(problem), **settings), 1)
-    if pass_name == "forward":
+    return kernels.forward(a, w, dtype=_kernel_dtype(problem), **settings)
+
+
+def _finished(problem: Problem, sums: jax.Array) -> jax.Array:
+    """From the kernel's result to the pass's, but for its dtype."""
+    spec = problem.spec
+    if problem.pass_name == "filter_grad":
+        dw = _turned(spec, sums.transpose(1, 2, 0)[:, ::-1], 0)
+        return _flipped(problem, dw[:: spec.dilation[0], :: spec.dilation[1], None])
+    out = _turned(spec, planes.from_planes(sums, _kernel_spec(problem)), 1)
+    if problem.pass_name == "forward":
         out = lax.slice(out, (0,) * 4, out.shape, (1, *spec.stride, 1))
     elif spec.multiplier > 1:
         out = out.reshape(*spec.x_shape, spec.multiplier).sum(-1)
-    return out.astype(problem.out_dtype)
+    return out
+
+
+def _flipped(problem: Problem, w: jax.Array) -> jax.Array:
+    """The input gradient is a forward pass with the filter reversed."""
+    return w[::-1, ::-1] if problem.spec.flip != (problem.pass_name == "input_grad") else w
+
+
+def _turned(spec: ConvSpec, array: jax.Array, axis: int) -> jax.Array:
+    return jnp.swapaxes(array, axis, axis + 1) if _is_tall(spec) else array
 
 
 def _is_tall(spec: ConvSpec) -> bool:

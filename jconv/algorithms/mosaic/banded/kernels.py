@@ -40,7 +40,7 @@ Corner = tuple[int, int]
 def forward(
     x: jax.Array, w: jax.Array, *, spec: ConvSpec, config: ForwardConfig, dtype: np.dtype, interpret: bool
 ) -> jax.Array:
-    """`x` is (batch, row, column, channel), `w` is (row, column, channel)."""
+    """`x` is (batch, row, column, channel), `w` is (row, column, channel). Returns planes."""
     window = planes.window(spec, config.columns)
     corner = -spec.padding[0][0] * config.images, window.start
     x = _two_chunks_if_needed(planes.to_planes(x, config.images), window, tiles=config.grid(spec)[-1])
@@ -54,7 +54,7 @@ def forward(
         interpret=interpret,
         kernel_name="banded_forward",
     )
-    return planes.from_planes(y, spec)
+    return y
 
 
 def _forward_body(
@@ -92,7 +92,7 @@ def _forward_body(
 
 @functools.partial(jax.jit, static_argnames=("spec", "config", "interpret"))
 def filter_grad(x: jax.Array, dy: jax.Array, *, spec: ConvSpec, config: FilterGradConfig, interpret: bool) -> jax.Array:
-    """Both are (batch, row, column, channel). Returns float32 (row, column, channel)."""
+    """Both are (batch, row, column, channel). Returns float32 `diagonal_sums`."""
     window = planes.dy_window(spec)
     x, x_corner = _readable_from(planes.to_strips(x, config.images), (0, -spec.padding[0][0] * CHUNK), interpret)
     dy = _two_chunks_if_needed(planes.to_planes(dy, config.images), window, tiles=config.steps(spec)[1])

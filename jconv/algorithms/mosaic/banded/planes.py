@@ -12,9 +12,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jconv.algorithms.portable.common import cdiv, pad_edges
+from jconv.algorithms.portable.common import cdiv, pad_edges, stored
 from jconv.spec import ConvSpec
 
 CHUNK = 16
@@ -76,6 +76,16 @@ def from_planes(y: jax.Array, spec: ConvSpec) -> jax.Array:
     return y.transpose(1, 3, 2, 4, 0).reshape(-1, rows, kept, spec.groups)[: spec.batch, :, :columns]
 
 
+def probes(y: jax.Array, spec: ConvSpec, columns: int) -> jax.Array:
+    """A few outputs, of which some are not finite if any input that was read is not.
+
+    Such an input spoils all the `columns` of a tile, in as many rows as the filter has or up to the image's edge.
+    """
+    rows = spec.out_size[0]
+    y = y.reshape(len(y), rows, -1, y.shape[2])
+    return y[:, np.array([*range(0, rows - 1, spec.taps[0]), rows - 1]), :, ::columns]
+
+
 def to_strips(x: jax.Array, images: int) -> jax.Array:
     """(channel and group of images and chunk, image, row and column of the chunk): any 4 rows are 64 adjacent cells."""
     x = _whole_tiles(x, images)
@@ -97,13 +107,13 @@ def bands(w: jax.Array, spec: ConvSpec, window: Window) -> jax.Array:
     corner = window.start + window.width - CHUNK + spec.padding[1][0]
     w = pad_edges(w, ((0, 0), (window.band_rows - 1 - corner, corner + CHUNK - spec.taps[1]), (0, 0)))
     # Fused into the gather, this transpose would cost a cache line for each element.
-    w = _stored(w.transpose(2, 0, 1))
+    w = stored(w.transpose(2, 0, 1))
     taps = jnp.arange(CHUNK) + jnp.arange(window.band_rows)[::-1, None]
     return jnp.take(w, taps, axis=2, mode="clip").reshape(spec.groups, -1, CHUNK)
 
 
 def diagonal_sums(blocks: jax.Array, spec: ConvSpec, window: Window) -> jax.Array:
-    """From (channel, part, filter row and x column, dy column) to the taps' (row, column, channel)."""
+    """From (channel, part, filter row and x column, dy column) to the taps' (channel, row, reversed column)."""
     rows, columns = spec.taps
     blocks = blocks.reshape(*blocks.shape[:2], -1, CHUNK, window.width)[:, :, :rows]
     # Once padded or cropped, row i holds the taps in reverse from column i on. Rows one cell longer line them up.
@@ -111,9 +121,4 @@ def diagonal_sums(blocks: jax.Array, spec: ConvSpec, window: Window) -> jax.Arra
     blocks = pad_edges(blocks, (*whole, (0, 0), (before, columns + CHUNK - 1 - before - window.width)))
     blocks = pad_edges(blocks.reshape(*blocks.shape[:3], -1), (*whole, (0, CHUNK)))
     terms = blocks.reshape(*blocks.shape[:3], CHUNK, -1)[..., :columns]
-    return _stored(terms.sum((1, 3))).transpose(1, 2, 0)[:, ::-1]
-
-
-def _stored(array: jax.Array) -> jax.Array:
-    """Makes XLA write `array` out in row-major order. Behind a barrier alone it may still choose another layout."""
-    return lax.optimization_barrier(array.ravel()).reshape(array.shape)
+    return stored(terms.sum((1, 3)))

@@ -104,7 +104,7 @@ def filter_grad_configs(spec: ConvSpec, arch: Arch) -> list[FilterGradConfig]:
 
 def _even_splits(n: int, most: int = 64) -> list[int]:
     """The sizes that cover `n` with the least left over, one for each number of pieces."""
-    return sorted({size for pieces in range(1, n + 1) if (size := cdiv(n, pieces)) <= most}, reverse=True)
+    return sorted({cdiv(n, cdiv(n, limit)) for limit in range(1, most + 1)}, reverse=True)
 
 
 def _block_bytes(arch: Arch) -> int:

@@ -13,6 +13,7 @@ from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.algorithms.portable.common import cdiv
 
 MAX_PRODUCTS = 1400  # Unrolled in one step. More would outgrow the instruction cache, and take seconds to compile.
+_MAX_STRIDE = 2**20  # A block's coordinates are int32 multiples of it.
 
 
 @functools.lru_cache(1024)
@@ -30,13 +31,17 @@ def block_shapes(task: Task) -> Iterator[Tiling]:
     """The ways to shape one step of a block."""
     spec = task.spec
     outputs = spec.out_size if task.owns == "y" else tuple(map(cdiv, spec.size, spec.stride))
-    phasings = {False, spec.dilation[0] > 1 and spec.stride[0] == 1 and min(spec.size[0], spec.out_size[0]) > 1}
+    # Each phase takes blocks of its own, whether or not it has rows.
+    few_phases = 1 < spec.dilation[0] <= max(4 * spec.size[0], launch.BOX_LIMIT)
+    phasings = {False, few_phases and spec.stride[0] == 1 and min(spec.size[0], spec.out_size[0]) > 1}
     # A small image may be taken in one step, which leaves out all its products with padding.
     limits = (1, 2, 4, 8, 16, 32) if spec.rank == 1 else (1, 2, 4, 8 if outputs[0] <= 8 else 4)
     row_counts = {min(rows, outputs[0]) for rows in limits}
     tiles = itertools.product(*map(_even_pieces, outputs[1:]))
     all_lanes = _lanes(task)
     for tile, rows, phased in itertools.product(tiles, sorted(row_counts), sorted(phasings)):
+        if not _is_worth_listing(task, (rows, *tile), phased):
+            continue
         too_wide = math.inf
         for images, channels in all_lanes:
             if images * channels < too_wide:
@@ -81,6 +86,15 @@ def _lanes(task: Task) -> list[tuple[int, int]]:
             padded = cdiv(spec.batch, images) * images * cdiv(spec.in_channels, channels) * channels
             useful[images, channels] = spec.batch * spec.in_channels / padded
     return [lanes for lanes, share in useful.items() if share >= 0.5 * max(useful.values())]
+
+
+def _is_worth_listing(task: Task, outputs: tuple[int, ...], phased: bool) -> bool:
+    """False for a piece that is far too large. Listing its links takes a time that grows with stride and dilation."""
+    spec, sizes = task.spec, task.sizes[task.owns]
+    owned = [min(n * (1 if task.owns == "y" else s), size) for n, s, size in zip(outputs, spec.stride, sizes)]
+    open_rows = spec.reach[0] // (spec.stride[0] if task.owns == "y" else 1)
+    held = math.prod(spec.taps) + (0 if phased or owned[0] == sizes[0] else max(open_rows - owned[0], 0))
+    return max(owned) <= launch.BOX_LIMIT and max(spec.stride) <= _MAX_STRIDE and held <= 2 * cost.MAX_REGISTERS
 
 
 def _fits_registers(tiling: Tiling) -> bool:
