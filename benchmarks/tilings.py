@@ -1,6 +1,7 @@
 """Times many tilings of `pallas_rows`, to fit and to check the cost model that ranks them.
 
 python -m benchmarks.tilings --out tilings.jsonl
+python -m benchmarks.fit_costs tilings.jsonl
 """
 
 import dataclasses
@@ -17,35 +18,16 @@ from absl import app, flags
 
 from benchmarks import catalog, operands, timing
 from benchmarks.catalog import Layer
+from benchmarks.fit_costs import KINDS, task_of
 from jconv.algorithms.mosaic.rows import cost, launcher, search
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
-from jconv.layout import Layout
-from jconv.spec import PASSES, ConvSpec
-from jconv.work import Work
 
 _SUITES = flags.DEFINE_list("suites", ["main", "awkward"], "Which lists of layers to take.")
 _COUNT = flags.DEFINE_integer("count", 12, "Tilings per kernel: the model's first, and a sample of its runners-up.")
 _SEED = flags.DEFINE_integer("seed", 0, "Of that sample.")
 _WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compile at once.")
 _OUT = flags.DEFINE_string("out", None, "A file for the measurements, one JSON object a line.")
-
-KINDS = {"forward": ("y", True, False), "input_grad": ("x", True, False), "filter_grad": ("y", False, True)}
-KINDS["both_grads"] = ("x", True, True)
-
-
-def task_of(layer: Layer, kind: str) -> Task:
-    (batch, *size, channels), rank, dtype = layer.x, len(layer.taps), np.dtype(layer.dtype)
-    shapes = (batch, tuple(size), layer.taps, channels, channels * layer.multiplier, channels)
-    steps = ((layer.stride,) * rank, layer.padding, (layer.dilation,) * rank)
-    owns, convolves, filter_grad = KINDS[kind]
-    spec = ConvSpec(*shapes, *steps, False, Layout.channels_last(rank), dtype)
-    return Task(
-        Work.of(spec, *(PASSES[1:] if kind == "both_grads" else [kind])),
-        owns,
-        dtype if convolves else None,
-        filter_grad,
-    )  # type: ignore[arg-type]
 
 
 def candidates(task: Task, count: int, seed: int) -> list[Config]:

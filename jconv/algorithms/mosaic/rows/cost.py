@@ -1,9 +1,10 @@
 """What a tiling needs from a multiprocessor, and how long it should take.
 
 The model counts instructions and bytes. It only has to rank. Its constants are a least-squares fit to the times that
-`benchmarks.tilings` measures on an H100.
+`benchmarks.tilings` measures on an H100; `benchmarks.fit_costs` fits them.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -14,6 +15,39 @@ from jconv.work import Work
 
 MAX_REGISTERS = 247  # Per thread, 8 short of the hardware's limit: a kernel that spills runs several times slower.
 _REGISTERS_OF_THREE = 168  # The most with which three blocks share a multiprocessor.
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """All that the model takes from the fit."""
+
+    launch_us: float = 1
+    sharpness: float = 5  # The norm that blends the bounds by issue, latency and memory into one time.
+    # Instructions.
+    per_block: float = 200
+    per_table_row: float = 22
+    per_step: float = 38
+    per_access: float = 2.1
+    per_conversion: float = 1.3
+    per_shift: float = 2.1
+    # Stalls and latency.
+    stalls: float = 0.39  # That a wave cannot hide, in blocks.
+    wave_us: float = 2.4
+    alone: float = 0.8  # The least share of its instructions' time that a block lasts.
+    # Memory. Costs are relative to a copy's bytes.
+    read: float = 0.97
+    write: float = 1.09
+    missed: float = 0.25  # The share of what neighbouring blocks both read that misses the cache.
+    idle: float = 0.19
+    run_bytes: float = 8.6  # Added to each short run.
+    misaligned_read: float = 0.04
+    misaligned_write: float = 0.21
+    # Adding up the blocks' shares of the sums.
+    sum_us: float = 1.7
+    share_bytes: float = 2.4  # For each number of a share.
+
+
+H100 = Constants()
 
 
 def registers(tiling: Tiling) -> int:
@@ -46,7 +80,7 @@ def smem_bytes(tiling: Tiling, stages: int) -> int:
     return tiling.width * launch.THREADS * (incoming + max(outgoing, tables)) + 4096  # Alignment and barriers.
 
 
-def timer(tiling: Tiling) -> Callable[[int, int], float]:
+def timer(tiling: Tiling, fit: Constants = H100) -> Callable[[int, int], float]:
     """The expected microseconds, as a function of `chunks` and `repeats`. The tiling has one of each.
 
     The search asks this of thousands of configs for each layer, so all that they share is worked out first.
@@ -54,10 +88,10 @@ def timer(tiling: Tiling) -> Callable[[int, int], float]:
     task, stream, stages = tiling.task, tiling.stream, tiling.config.stages
     arch, cores, resident = task.arch, task.arch.cores, _resident_blocks(tiling)
     groups, blocks_per_group = tiling.grid[0], math.prod(tiling.grid[1:])
-    once, every_step, multiplying = _instructions(tiling)
-    moved_bytes, halo_bytes = _bytes(tiling)
-    share_us = 2.4 * math.prod(tiling.shares_shape[1:]) / tiling.grid[-1] / arch.bytes_per_us
-    whole = len(tiling.steps), len(tiling.schedule[1])
+    once, every_step, multiplying = _instructions(tiling, fit)
+    moved_bytes, halo_bytes = _bytes(tiling, fit)
+    share_us = fit.share_bytes * math.prod(tiling.shares_shape[1:]) / tiling.grid[-1] / arch.bytes_per_us
+    whole, p = (len(tiling.steps), len(tiling.schedule[1])), fit.sharpness
 
     def time_us(chunks: int, repeats: int) -> float:
         chunk_steps = cdiv(stream.pieces, chunks)
@@ -66,13 +100,13 @@ def timer(tiling: Tiling) -> Callable[[int, int], float]:
         per_core = cdiv(blocks, cores)
         waves = cdiv(per_core, resident)
         block_us = (once + repeats * (steps * every_step + multiplies * multiplying)) / arch.cycles_per_us
-        issue_us = (per_core + 0.39 * waves) * block_us  # Blocks that run together hide each other's stalls.
-        latency_us = waves * (2.4 + max(0.8 * block_us, repeats * steps / stages))
-        warming_bytes = 0.25 * halo_bytes * (chunks > 1) * stream.warm_up / chunk_steps
+        issue_us = (per_core + fit.stalls * waves) * block_us  # Blocks that run together hide each other's stalls.
+        latency_us = waves * (fit.wave_us + max(fit.alone * block_us, repeats * steps / stages))
+        warming_bytes = fit.missed * halo_bytes * (chunks > 1) * stream.warm_up / chunk_steps
         idle = per_core * cores / blocks - 1  # Idle cores fetch nothing.
-        memory_us = (moved_bytes + warming_bytes) / arch.bytes_per_us * (1 + 0.19 * idle)
-        shares_us = 1.7 + share_us * blocks if task.sum_rows else 0
-        return 1 + (issue_us**5 + latency_us**5 + memory_us**5) ** 0.2 + shares_us
+        memory_us = (moved_bytes + warming_bytes) / arch.bytes_per_us * (1 + fit.idle * idle)
+        shares_us = fit.sum_us + share_us * blocks if task.sum_rows else 0
+        return fit.launch_us + (issue_us**p + latency_us**p + memory_us**p) ** (1 / p) + shares_us
 
     return time_us
 
@@ -90,19 +124,20 @@ def _words(tiling: Tiling) -> float:
     return tiling.width * (task.convolves * (0.5 if packed else 1) + task.filter_grad)
 
 
-def _instructions(tiling: Tiling) -> tuple[float, float, float]:
+def _instructions(tiling: Tiling, fit: Constants) -> tuple[float, float, float]:
     """That one warp issues: once, in every step, and on top of that in a step that multiplies."""
     task, stream, width = tiling.task, tiling.stream, tiling.width
-    access = 2.1 * width / tiling.vector + 1.3 * width * (task.spec.compute_dtype.itemsize == 2)  # Move and convert.
+    converts = task.spec.compute_dtype.itemsize == 2
+    access = fit.per_access * width / tiling.vector + fit.per_conversion * width * converts
     moves = task.filter_grad * tiling.owned_values // stream.owned * stream.carry * width  # The window shifts.
     by_use = dict.fromkeys(("halo", "window", "late"), 0.0)
     for use, name in task.streams:
         by_use[use] += _values(tiling, use) * (access + width * _riding_instructions(task.work, name))
     leaving = tiling.owned_values * (len(task.outputs) * access + 2 * len(task.totals) * width)
     multiplying = tiling.products * _words(tiling) + by_use["halo"]
-    every_step = by_use["window"] + by_use["late"] + leaving + 2.1 * moves + 38
+    every_step = by_use["window"] + by_use["late"] + leaving + fit.per_shift * moves + fit.per_step
     table_rows = task.convolves * math.prod(task.spec.taps) + len(task.vectors) + task.sum_rows
-    return 200 + 22 * table_rows * task.spec.multiplier * width, every_step, multiplying
+    return fit.per_block + fit.per_table_row * table_rows * task.spec.multiplier * width, every_step, multiplying
 
 
 def _values(tiling: Tiling, use: str) -> int:
@@ -117,17 +152,17 @@ def _riding_instructions(work: Work, name: str) -> int:
     return 1 + activation(work.activation) if name == "gate" else 0
 
 
-def _bytes(tiling: Tiling) -> tuple[float, float]:
-    """Through device memory, and of halos. A quarter of what neighbouring blocks both read misses the cache."""
+def _bytes(tiling: Tiling, fit: Constants) -> tuple[float, float]:
+    """Through device memory, and of halos."""
     task, spec = tiling.task, tiling.task.spec
-    read, written = 0.97, 1.09
+    read, written = fit.read, fit.write
     if tiling.grid[-1] > 1:
         # Blocks that share a position's channels move short runs, which cost more if they straddle the cache's lines.
         run_bytes = tiling.config.channels * spec.compute_dtype.itemsize
         alignment = math.gcd(run_bytes, spec.in_channels * spec.compute_dtype.itemsize, 128)
-        read *= (1 + 8.6 / run_bytes) * (1 + 0.04 * (alignment < 128))
-        written *= (1 + 8.6 / run_bytes) * (1 + 0.21 * (alignment < 64))
+        read *= (1 + fit.run_bytes / run_bytes) * (1 + fit.misaligned_read * (alignment < 128))
+        written *= (1 + fit.run_bytes / run_bytes) * (1 + fit.misaligned_write * (alignment < 64))
     halo_bytes, owned_bytes, out_bytes = task.traffic_bytes
     overlap = math.prod(axis.halo / axis.advance for axis in tiling.axes[1:] if axis.pieces > 1)
-    moved = read * (owned_bytes + halo_bytes * (0.75 + 0.25 * overlap)) + written * out_bytes
+    moved = read * (owned_bytes + halo_bytes * (1 - fit.missed + fit.missed * overlap)) + written * out_bytes
     return moved, read * halo_bytes * overlap

@@ -1,0 +1,103 @@
+"""Fits the constants of the row kernel's cost model to the times that `benchmarks.tilings` measured.
+
+    python -m benchmarks.fit_costs tilings.jsonl [more.jsonl ...]
+
+It prints them, to be rounded and written into `cost.Constants`. The fit is by least squares on the logarithms of the
+times, since a ranking cares for ratios. It starts from the present constants, and needs no GPU.
+"""
+
+import dataclasses
+import json
+import pathlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from absl import app
+from scipy import optimize
+
+from benchmarks.catalog import Layer
+from jconv.algorithms.mosaic.rows import cost
+from jconv.algorithms.mosaic.rows.task import Task
+from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
+from jconv.layout import Layout
+from jconv.spec import PASSES, ConvSpec
+from jconv.work import Work
+
+KINDS = {"forward": ("y", True, False), "input_grad": ("x", True, False), "filter_grad": ("y", False, True)}
+KINDS["both_grads"] = ("x", True, True)
+
+_MOST_DISAGREEMENT = 1e-2  # Beyond this, a tiling gave another result than the first, and its time means nothing.
+_ANCHOR = 1e-3  # A slight pull towards the start, which holds the constants that no measurement depends on.
+
+
+def task_of(layer: Layer, kind: str) -> Task:
+    (batch, *size, channels), rank, dtype = layer.x, len(layer.taps), np.dtype(layer.dtype)
+    shapes = (batch, tuple(size), layer.taps, channels, channels * layer.multiplier, channels)
+    steps = ((layer.stride,) * rank, layer.padding, (layer.dilation,) * rank)
+    owns, convolves, filter_grad = KINDS[kind]
+    spec = ConvSpec(*shapes, *steps, False, Layout.channels_last(rank), dtype)
+    work = Work.of(spec, *(PASSES[1:] if kind == "both_grads" else [kind]))
+    return Task(work, owns, dtype if convolves else None, filter_grad)
+
+
+class Measurement(NamedTuple):
+    tiling: Tiling  # With one chunk and one repeat, as the model takes it.
+    share: tuple[int, int]  # Its chunks and repeats.
+    us: float
+
+
+def read(path: pathlib.Path) -> list[Measurement]:
+    hashable = lambda fields: {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+
+    def measurement(row: dict[str, Any]) -> Measurement:
+        task, config = task_of(Layer(**hashable(row["layer"])), row["kind"]), Config(**hashable(row["config"]))
+        tiling = Tiling(task, dataclasses.replace(config, chunks=1, repeats=1))
+        return Measurement(tiling, (config.chunks, config.repeats), row["us"])
+
+    rows = map(json.loads, path.read_text().splitlines())
+    return [measurement(row) for row in rows if row["error"] <= _MOST_DISAGREEMENT]
+
+
+def expected_us(measurements: Sequence[Measurement], constants: cost.Constants) -> np.ndarray:
+    return np.array([cost.timer(tiling, constants)(*share) for tiling, share, _ in measurements])
+
+
+def log_errors(measurements: Sequence[Measurement], constants: cost.Constants) -> np.ndarray:
+    return np.log(expected_us(measurements, constants) / [each.us for each in measurements])
+
+
+def fit(measurements: Sequence[Measurement], start: cost.Constants = cost.H100) -> cost.Constants:
+    """It solves for the logarithms of the constants' ratios to `start`, which are of one scale and keep the signs."""
+    values = np.array(dataclasses.astuple(start), float)
+    if len(measurements) < len(values):
+        raise ValueError(f"{len(measurements)} measurements cannot settle {len(values)} constants; time more tilings")
+    constants = lambda logs: cost.Constants(*(values * np.exp(logs)).tolist())
+    residuals = lambda logs: np.concatenate([log_errors(measurements, constants(logs)), _ANCHOR * logs])
+    return constants(optimize.least_squares(residuals, np.zeros(len(values)), bounds=(-2.5, 2.5)).x)
+
+
+def regret(measurements: Sequence[Measurement], constants: cost.Constants) -> float:
+    """The time of the tiling that the model would pick over the best one's: the geometric mean over the kernels."""
+    by_task: dict[Task, list[tuple[float, float]]] = {}
+    for each, expected in zip(measurements, expected_us(measurements, constants)):
+        by_task.setdefault(each.tiling.task, []).append((expected, each.us))
+    ratios = [min(times)[1] / min(us for _, us in times) for times in by_task.values()]
+    return float(np.exp(np.mean(np.log(ratios))))
+
+
+def main(argv: list[str]) -> None:
+    if len(argv) < 2:
+        raise app.UsageError("name at least one file from `benchmarks.tilings --out`")
+    measurements = [each for path in argv[1:] for each in read(pathlib.Path(path))]
+    both = cost.H100, fit(measurements)
+    rows = {field.name: [getattr(each, field.name) for each in both] for field in dataclasses.fields(cost.Constants)}
+    rows["RMS error of the log time"] = [np.sqrt(np.mean(log_errors(measurements, each) ** 2)) for each in both]
+    rows["its pick over the best"] = [regret(measurements, each) for each in both]
+    print(f"| {len(measurements)} tilings | present | fitted |\n| --- | --: | --: |")
+    for name, (present, fitted) in rows.items():
+        print(f"| {name} | {present:.4g} | {fitted:.4g} |")
+
+
+if __name__ == "__main__":
+    app.run(main)
