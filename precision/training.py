@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jconv.ir import calls
 from precision.loss_scale import LossScale, all_finite, is_float_array, select_tree
 
+_MISSING: Any = ...  # Unlike a new object, it is still itself once pickled.
+
 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, axis_name: Hashable | None = None
@@ -121,7 +123,7 @@ def skip_nonfinite(optimizer: Any, axis_name: Hashable | None = None) -> Any:
 
     Such a step gives updates of zero and leaves the optimiser's state as it was: moments, step counts, schedules and
     accumulated gradients. Wrap the whole chain, with clipping and `optax.MultiSteps` inside. The state is the wrapped
-    optimiser's own, so existing checkpoints still load.
+    optimiser's own, so existing checkpoints still load. Its `update` takes `grads=` as well as Optax's `updates=`.
 
     Args:
       optimizer: An Optax gradient transformation, or an `optax.MultiSteps`.
@@ -140,9 +142,13 @@ def skip_nonfinite(optimizer: Any, axis_name: Hashable | None = None) -> Any:
 
     inner = optax.with_extra_args_support(optimizer) if isinstance(optimizer, tuple) else optimizer
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        finite = all_finite(grads, axis_name)
-        updates, new_state = inner.update(grads, state, params, **extra)
+    def update(updates: Any = _MISSING, state: Any = _MISSING, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if updates is _MISSING:
+            updates = extra.pop("grads", _MISSING)
+        if updates is _MISSING or state is _MISSING:
+            raise TypeError("update takes the gradients and the optimiser's state: update(updates, state, params=None)")
+        finite = all_finite(updates, axis_name)
+        updates, new_state = inner.update(updates, state, params, **extra)
         return select_tree(finite, (updates, new_state), (jax.tree.map(jnp.zeros_like, updates), state))
 
     return optax.GradientTransformationExtraArgs(optimizer.init, update)

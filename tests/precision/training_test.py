@@ -106,6 +106,14 @@ class ValueAndGradTest(parameterized.TestCase):
 
 
 class SkipNonfiniteTest(absltest.TestCase):
+    def test_takes_optaxs_keywords_and_grads(self):
+        optimizer, w = skip_nonfinite(optax.sgd(0.5)), jnp.ones(2)
+        for keyword in "updates", "grads":
+            updates, _ = optimizer.update(**{keyword: w}, state=optimizer.init(w), params=w)
+            np.testing.assert_array_equal(updates, -w / 2)
+        with self.assertRaisesRegex(TypeError, r"update\(updates, state"):
+            optimizer.update(w)
+
     def test_bad_steps_leave_no_trace_in_accumulation_clipping_or_decay(self):
         optimizer = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)), 2)
 
