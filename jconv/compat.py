@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -65,3 +66,77 @@ def without_dead_code(closed: Any) -> Any:
     """A closed jaxpr with the same inputs and outputs, and only the equations that those need."""
     jaxpr, consts = open_jaxpr(closed)
     return close_jaxpr(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts)
+
+
+# JAX is moving its calls to objects, all under the one primitive `call_hi_primitive`: `custom_root` from 0.11, and the
+# others under the flags `jax_remat3`, `jax_custom_vjp3` and `jax_custom_jvp3`. Retired with the old forms.
+_OLD_NAMES = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomRoot": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "OptRemat": "remat_opt",
+    "RematTraced": "remat2",
+    "_RootLinearMap": "closed_call",
+}
+
+
+def _object(eqn: Any) -> Any:
+    return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def name(eqn: Any) -> str:
+    """The name of an equation's primitive; of the old primitive, for an object that replaces one."""
+    inner = _object(eqn)
+    while type(inner).__name__ == "VmapOf" and type(inner.prim).__name__ != "CheckpointName":  # Until 0.12.
+        inner = inner.prim
+    is_jaxs = type(inner).__module__.startswith("jax.")
+    return _OLD_NAMES.get(type(inner).__name__, eqn.primitive.name) if is_jaxs else eqn.primitive.name
+
+
+def settings(eqn: Any) -> Mapping[str, Any]:
+    """An equation's parameters, or its object's."""
+    return (_object(eqn) or eqn).params
+
+
+def retyped(eqn: Any, args: Sequence[Any]) -> dict[str, Any]:
+    """The parameters that must change to run an op that only moves values on `args`. An object holds its types."""
+    old = _object(eqn)
+    return {"_prim": type(old)(old.name, jax.typeof(args[0]))} if old and name(eqn) == "name" else {}
+
+
+def expansion(eqn: Any) -> Any:
+    """The jaxpr that an equation's object stands for. None if there is no object, or it cannot be traced from here."""
+    if (held := _object(eqn)) is None:
+        return None
+    if name(eqn) == "remat2":
+        return held.jaxpr
+    expand = lambda *args: held.out_tree.flatten_up_to(held.expand(*held.in_tree.unflatten(args)))
+    try:
+        with eqn.ctx.manager, source_info_util.reset_name_stack():
+            return jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
+    except (NotImplementedError, NameError):  # The second is for a named axis that is bound further out.
+        return None
+
+
+def custom_vjp(f: Callable[..., Any]) -> Any:
+    """`jax.custom_vjp(f)`, never as an object, whose symbolic zeros fail under `checkpoint`. Retired with 0.11."""
+    call = object.__new__(jax.custom_vjp)
+    jax.custom_vjp.__init__(call, f)
+    return call
+
+
+def has_new_custom_jvp() -> bool:
+    return getattr(jax.config, "jax_custom_jvp3", False)
+
+
+def custom_jvp_origin(eqn: Any) -> tuple[Any, Any]:
+    """Where a `custom_jvp` function was defined, and where its rule was."""
+    params = settings(eqn)
+    if "call_jaxpr" in params:
+        function, _ = open_jaxpr(params["call_jaxpr"])
+        return function.debug_info.func_src_info, params["jvp_jaxpr_fun"].debug_info.func_src_info
+    if "traced" not in params:
+        return None, None
+    rule = inspect.unwrap(params.get("jvp_rule") or params["jvp_fun"])
+    return params["traced"].jaxpr.debug_info.func_src_info, getattr(rule, "__code__", None)

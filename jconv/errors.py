@@ -4,6 +4,10 @@ import difflib
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 _PASSED_THROUGH = ("jconv", "precision", "jax", "flax", "equinox", "contextlib", "dataclasses")
 
@@ -25,6 +29,14 @@ def check_name(
     near = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
     hint = f"; did you mean {by_lower_case[near[0]]!r}?" if near else ""
     raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, but is {value!r}{hint}")
+
+
+def dtype_or_none(value: Any) -> np.dtype | None:
+    """The dtype that `value` names. NumPy parses some strings as Python, so its refusals take many forms."""
+    try:
+        return jnp.dtype(value)
+    except (TypeError, ValueError, SyntaxError, LookupError, OverflowError, RecursionError, DeprecationWarning):
+        return None
 
 
 def warn(message: str) -> None:

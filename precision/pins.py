@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from jconv import errors
 from jconv.ir import source
 from jconv.ir.program import Op, Program, Value
-from precision.policy import PRODUCTS, Policy
+from jconv.transforms.products import PRODUCTS
+from precision.policy import Policy
 
 _LINE = re.compile(r"(?P<file>.+):(?P<line>\d+)")
 _NARROWED = re.compile(r"(?P<place>.+):(?P<op>[a-z][\w-]*)(?:#(?P<use>[1-9]\d*))?")
@@ -86,6 +87,6 @@ def _readers(program: Program, parameters: Iterable[Value]) -> list[Op]:
         if not op.bodies:
             found.append(op)
         others = [value for value in op.inputs if value not in derived and value.constant is None]
-        if op.name not in PRODUCTS and not any(value.aval.shape and value.aval.dtype == "float32" for value in others):
+        if op.name not in PRODUCTS and not any(value.dtype == "float32" and value.aval.shape for value in others):
             derived.update(op.outputs)
     return found

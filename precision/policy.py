@@ -6,29 +6,28 @@ import collections
 import dataclasses
 import difflib
 import functools
+import gc
 import json
 import os
 import pathlib
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
 from jconv import errors
+from jconv.transforms.products import PRODUCTS
 
 
 def _names(*lines: str) -> frozenset[str]:
     return frozenset(name for line in lines for name in line.split())
 
-
-PRODUCTS = _names(
-    "dot_general conv_general_dilated",
-    "jconv_forward jconv_input_grad jconv_filter_grad jconv_tangent jconv_both_grads",
-)
 
 _DEFAULTS = {
     "allow": PRODUCTS,
@@ -38,12 +37,17 @@ _DEFAULTS = {
         "abs clamp max min neg select_n reduce_max reduce_min reduce_window_max reduce_window_min",
         "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev slice split squeeze",
         "stack transpose unstack copy name reshard sharding_constraint stop_gradient",
+        "approx_top_k cummax cummin eq_to le_to lt_to sort top_k gather scatter tile",
+        "all_gather all_gather_invariant all_to_all pmax pmin ppermute",
+        "device_put layout_constraint optimization_barrier relayout xla_metadata_value",
     ),
     "deny": _names(
         "cos erf erf_inv erfc exp exp2 expm1 integer_pow log log1p logistic pow rsqrt sin sqrt square tanh",
         "cumlogsumexp cumprod cumsum reduce_prod reduce_sum reduce_window_sum scatter-add",
     ),
 }
+# A primitive that is newer than a saved policy is in none of its lists, and follows the op that it stands for.
+_STANDS_FOR = {"dot_general_ext": "dot_general"}
 _SYNONYMS = dict.fromkeys(_names("matmul dot einsum linear dense"), "dot_general")
 _SYNONYMS |= dict.fromkeys(_names("conv conv1d conv2d conv3d convolution"), "conv_general_dilated")
 _SYNONYMS |= {"sum": "reduce_sum", "mean": "reduce_sum", "sigmoid": "logistic", "softmax": "exp"}
@@ -94,7 +98,7 @@ class Policy:
         lists = {"allow": allow, "infer": infer, "clear": clear, "deny": deny}
         given = {name: _op_names(name, ops) for name, ops in lists.items() if ops is not None}
         _check_disjoint(given)
-        defaults = {name: ops.difference(*given.values()) for name, ops in _DEFAULTS.items()}
+        defaults = {name: _without(ops, given) for name, ops in _DEFAULTS.items()}
         for name, value in {"dtype": _half_dtype(dtype), **defaults, **given, "keep": _pins(keep)}.items():
             object.__setattr__(self, name, value)
 
@@ -105,7 +109,7 @@ class Policy:
     def replace(self, **changes: Any) -> Policy:
         """This policy with some arguments changed. An op that is named in a new list leaves the others."""
         lists = {name: _op_names(name, changes[name]) for name in _DEFAULTS if name in changes}
-        rest = {name: getattr(self, name).difference(*lists.values()) for name in _DEFAULTS}
+        rest = {name: _without(getattr(self, name), lists) for name in _DEFAULTS}
         with warnings.catch_warnings(action="ignore"):
             return dataclasses.replace(self, **{**rest, **changes, **lists})
 
@@ -132,6 +136,18 @@ def resolve(policy: Policy | None, dtype: DTypeLike | None) -> Policy:
         raise TypeError(f"policy must be a precision.Policy, but is {policy!r}; did you mean to {fix}?")
     policy = policy or Policy()
     return policy if dtype is None else policy.replace(dtype=dtype)
+
+
+def list_of(policy: Policy, name: str) -> str | None:
+    """Which of the policy's lists decides for the primitive `name`."""
+    found = next((which for which in LISTS if name in getattr(policy, which)), None)
+    return list_of(policy, _STANDS_FOR[name]) if found is None and name in _STANDS_FOR else found
+
+
+def _without(ops: frozenset[str], lists: Mapping[str, frozenset[str]]) -> frozenset[str]:
+    """`ops` without those that `lists` name, and without those that stand for them."""
+    leaving = ops & frozenset().union(*lists.values())
+    return frozenset(op for op in ops - leaving if _STANDS_FOR.get(op) not in leaving)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -161,11 +177,8 @@ def _fields(content: Any) -> dict[str, Any]:
 
 
 def _half_dtype(dtype: Any) -> np.dtype:
-    try:
-        if jnp.dtype(dtype) in (jnp.float16, jnp.bfloat16):
-            return jnp.dtype(dtype)
-    except TypeError:
-        pass
+    if (parsed := errors.dtype_or_none(dtype)) is not None and parsed in (jnp.float16, jnp.bfloat16):
+        return parsed
     raise ValueError(f"dtype must be float16 or bfloat16, but is {getattr(dtype, '__name__', dtype)!r}")
 
 
@@ -174,7 +187,7 @@ def _op_names(argument: str, ops: Ops) -> frozenset[str]:
     for op in [ops] if isinstance(ops, str | core.Primitive) else ops:
         if not isinstance(op, str | core.Primitive):
             raise TypeError(f"{argument} takes primitives (lax.exp_p) or their names ('exp'), but holds {op!r}")
-        if isinstance(op, str) and op not in _known_names():
+        if isinstance(op, str) and not _is_a_primitive(op):
             near = [_SYNONYMS[op]] if op in _SYNONYMS else difflib.get_close_matches(op, _known_names(), 1)
             hint = "".join(f"; did you mean {name!r}?" for name in near)
             errors.warn(f"{argument} holds {op!r}, which is not a primitive of JAX's{hint}")
@@ -186,6 +199,22 @@ def _op_names(argument: str, ops: Ops) -> frozenset[str]:
 def _known_names() -> frozenset[str]:
     public = (p.name for p in vars(core.primitives).values() if isinstance(p, core.Primitive))
     return frozenset(public).union(*_DEFAULTS.values())
+
+
+def _is_a_primitive(name: str) -> bool:
+    """JAX exports only some of its primitives and has no registry. The slower searches are for the few others."""
+    if name in _known_names():
+        return True
+    alive = (each for each in gc.get_objects() if issubclass(type(each), core.Primitive))
+    return any(getattr(each, "name", None) == name for each in alive) or name in _names_in_jaxs_source()
+
+
+@functools.cache
+def _names_in_jaxs_source() -> frozenset[str]:
+    """Those of Pallas, sparse arrays and the like do not exist until their modules are imported."""
+    files = pathlib.Path(jax.__file__).parent.rglob("*.py")
+    found = (re.findall(rb"""rimitive\(\s*["']([\w.-]+)["']""", file.read_bytes()) for file in files)
+    return frozenset(name.decode() for names in found for name in names)
 
 
 def _check_disjoint(lists: Mapping[str, frozenset[str]]) -> None:

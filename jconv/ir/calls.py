@@ -44,25 +44,33 @@ def positions(argnums: Any, count: int, too_few: str) -> tuple[int, ...]:
     return tuple(int(position) % count for position in given)
 
 
+class _Hole:
+    """Stands for an array. Unlike an instance, a class is still itself once pickled."""
+
+
 @jax.tree_util.register_static
 class Skeleton:
     """A pytree without its arrays. It can key a cache: one with an unhashable leaf equals only itself."""
 
-    _HOLE = object()
-
     def __init__(self, tree: Any) -> None:
+        self._treedef: Any
         leaves, self._treedef = jax.tree.flatten(tree)
-        self._leaves = tuple(self._HOLE if is_array(leaf) else leaf for leaf in leaves)
+        self._leaves = tuple(_Hole if is_array(leaf) else leaf for leaf in leaves)
         # 1, 1.0 and True are equal, but do not trace alike.
         self._key: Any = (self._treedef, self._leaves, tuple(map(type, self._leaves)))
-        try:
-            hash(self._key)
-        except TypeError:
+        self.unhashable: list[Any] = []
+        if not _is_hashable(self._key):
+            self.unhashable = [part for part in (*self._leaves, self._treedef) if not _is_hashable(part)]
             self._key = object()
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)
-        return jax.tree.unflatten(self._treedef, [next(remaining) if x is self._HOLE else x for x in self._leaves])
+        return jax.tree.unflatten(self._treedef, [next(remaining) if x is _Hole else x for x in self._leaves])
+
+    def changed_since(self, earlier: Skeleton) -> list[Any]:
+        """The leaves that differ from those of an `earlier` skeleton, if it has the same structure."""
+        pairs = zip(self._leaves, earlier._leaves) if self._treedef == earlier._treedef else ()
+        return [new for new, old in pairs if new is not old and new is not _Hole and old is not _Hole and new != old]
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -238,6 +246,14 @@ def _holds_arrays(container: Any, depth: int) -> bool:
         return is_array(container)
     items = container.values() if isinstance(container, dict) else container
     return any(_holds_arrays(item, depth - 1) for item in itertools.islice(items, 16))
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_nnx(leaf: Any) -> bool:

@@ -14,13 +14,11 @@ import jax
 from jax.extend import source_info_util
 
 from jconv import promotion
-from jconv.ir import control_flow, custom_derivatives, spellings
+from jconv.ir import call_primitives, spellings
 from jconv.ir.program import Op, Program, Value
 
 Rule = Callable[[Any, Op, Sequence[Any]], Sequence[Any]]
 """Takes the interpreter, an op and its operands, and returns the op's results."""
-
-_STRUCTURAL: Mapping[str, Rule] = control_flow.RULES | custom_derivatives.RULES
 
 
 class Interpreter:
@@ -42,15 +40,15 @@ class Interpreter:
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op.name in self.rules:
             return self.rules[op.name](self, op, args)
-        if op.bodies and self.enters(op):
-            return _STRUCTURAL[op.name](self, op, args)
+        if op.bodies and (rebuild := call_primitives.TABLE[op.name].rebuild) and self.enters(op):
+            return rebuild(self, op, args)
         return op.bind(args)
 
     def enters(self, op: Op) -> bool:
-        """Whether anything inside `op` may need rewriting. A custom derivative's rule is unseen until it is used."""
+        """Whether anything inside `op` may need rewriting. A rule of the user's is unseen until it is used."""
         return any(
             inner.name in self.rules
-            or (inner.name in custom_derivatives.RULES and not spellings.looks_like_relu(inner))
+            or (inner.name in call_primitives.WITH_RULES and not spellings.looks_like_relu(inner))
             for inner in op.walk()
         )
 
@@ -66,7 +64,7 @@ class Interpreter:
 
     def result_dtypes(self, op: Op) -> list[Any]:
         """The dtypes of `op`'s results once rewritten."""
-        return [value.aval.dtype for value in op.outputs]
+        return [value.dtype for value in op.outputs]
 
     def run_rule(self, program: Program, args: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
         """Runs a program traced from a custom derivative's rule. Results must have `dtypes`, where not None."""

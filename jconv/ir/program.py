@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+import numpy as np
+from jax.extend import core, source_info_util
 
 from jconv import compat
-from jconv.ir import source
+from jconv.ir import call_primitives, source
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +25,11 @@ class Value:
 
     aval: Any
     constant: Any = None
+
+    @property
+    def dtype(self) -> Any:
+        """A token has none, and gets `void`."""
+        return getattr(self.aval, "dtype", np.dtype("void"))
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,9 +43,10 @@ class Op:
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: tuple[Body, ...] = ()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        """Its primitive's. Where JAX has an old and a new form of something, both have the old one's name."""
+        return compat.name(self.eqn)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -76,9 +83,22 @@ class Op:
 
     def bind(self, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
         """Runs the op on `args`, as it was but for `changes` to its parameters."""
-        primitive = self.eqn.primitive
+        primitive, changes = self.eqn.primitive, compat.retyped(self.eqn, args) | changes
         results = primitive.bind(*args, **primitive.get_bind_params({**self.params, **changes}))
         return results if primitive.multiple_results else [results]
+
+    def trace(self, f: Callable[..., Any], *avals: Any) -> tuple[Program, Any]:
+        """`f` as a program inside this op, and the types of its results."""
+        with source_info_util.reset_name_stack():
+            jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*avals)
+        return Program.from_jaxpr(jaxpr, self), shapes
+
+    @functools.cached_property
+    def hidden(self) -> tuple[Op, ...]:
+        """The ops in the programs that this op holds, if it cannot be entered, as a kernel cannot."""
+        jaxprs = () if self.bodies else (*core.jaxprs_in_params(self.params), compat.expansion(self.eqn))
+        ops = (op for jaxpr in jaxprs if jaxpr for op in Program.from_jaxpr(jaxpr, self).walk())
+        return tuple(inner for op in ops for inner in (op, *op.hidden))
 
     def walk(self) -> Iterator[Op]:
         """This op, then all the ops inside it."""
@@ -117,12 +137,7 @@ class Program:
 
 def carries(op: Op) -> range:
     """Which of a loop's inputs it carries. They come out again as its first outputs."""
-    if op.name == "scan":
-        consts, carried = compat.scan_arity(op.params)
-        return range(consts, consts + carried)
-    if op.name == "while":
-        return range(op.params["cond_nconsts"] + op.params["body_nconsts"], len(op.inputs))
-    return range(0)
+    return call_primitives.TABLE[op.name].carries(op) if op.bodies else range(0)
 
 
 def _append(closed: Any, inputs: list[Value], parent: Op | None, ops: list[Op]) -> list[Value]:
@@ -136,38 +151,14 @@ def _append(closed: Any, inputs: list[Value], parent: Op | None, ops: list[Op]) 
 
     for eqn in jaxpr.eqns:
         op = Op(eqn, [read(atom) for atom in eqn.invars], parent)
-        if (callee := _inlinable(op)) is not None:
+        call = call_primitives.TABLE.get(op.name)
+        bodies = call.bodies(op) if call else ()
+        if call and bodies and call.only_calls(op):
             op.inlined = True
-            op.outputs = _append(callee, op.inputs, op, ops)
+            op.outputs = _append(bodies[0][0], op.inputs, op, ops)
         else:
             op.outputs = [Value(var.aval) for var in eqn.outvars]
-            op.bodies = tuple(Body(Program.from_jaxpr(inner, op), operands) for inner, operands in _bodies(op))
+            op.bodies = tuple(Body(Program.from_jaxpr(inner, op), operands) for inner, operands in bodies)
             ops.append(op)
         values.update(zip(eqn.outvars, op.outputs))
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def _inlinable(op: Op) -> Any:
-    """The jaxpr that `op` calls, if it does nothing else. A `jit` may also place its arguments and results."""
-    if op.name in ("closed_call", "eval_jaxpr"):
-        return op.params.get("call_jaxpr", op.params.get("jaxpr"))
-    if op.name != "jit":
-        return None
-    shardings = (*op.params["in_shardings"], *op.params["out_shardings"])
-    places = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-    return None if places else op.params["jaxpr"]
-
-
-def _bodies(op: Op) -> list[tuple[Any, Sequence[int]]]:
-    params, every = op.params, range(len(op.inputs))
-    match op.name:
-        case "jit" | "scan" | "remat2" | "shard_map":
-            return [(params["jaxpr"], every)]
-        case "custom_jvp_call" | "custom_vjp_call":
-            return [(params["call_jaxpr"], every)]
-        case "cond":
-            return [(branch, every[1:]) for branch in params["branches"]]
-        case "while":
-            split = params["cond_nconsts"]
-            return [(params["body_jaxpr"], every[split:]), (params["cond_jaxpr"], [*every[:split], *carries(op)])]
-    return []

@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
 def ending_at(value: Value, producers: Producers) -> Match | None:
     """The activation whose result `value` is."""
-    if value in producers and jnp.issubdtype(value.aval.dtype, jnp.floating):
+    if value in producers and jnp.issubdtype(value.dtype, jnp.floating):
         for name, template in _templates(value.aval.dtype).get(producers[value].name, ()):
             if found := _match(template, value, producers):
                 return Match(name, *found)
@@ -51,7 +51,12 @@ def stock_relu(op: Op) -> Callable[[jax.Array], jax.Array] | None:
 
 def looks_like_relu(op: Op) -> bool:
     """Whether `op` is a custom derivative of `jax.nn.relu`'s or `relu6`'s function. The rule is not traced."""
-    if op.name != "custom_jvp_call" or not jnp.issubdtype(op.outputs[0].aval.dtype, jnp.floating):
+    if (
+        op.name != "custom_jvp_call"
+        or not op.bodies
+        or not op.outputs
+        or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating)
+    ):
         return False
     return any(_origin(relu.ops[-1]) == _origin(op) for _, relu in _templates(op.outputs[0].aval.dtype)[op.name])
 
@@ -69,9 +74,14 @@ def scalar(value: Value, producers: Producers) -> float | None:
     return float(functools.reduce(np.asarray, reversed(dtypes), value.constant))
 
 
-@functools.cache
 def _templates(dtype: np.dtype) -> dict[str, list[tuple[str, Program]]]:
-    """By the name of their last op. They outlast this call, so they must not depend on JAX's settings during it."""
+    """By the name of their last op."""
+    return _traced_templates(dtype, compat.has_new_custom_jvp())
+
+
+@functools.cache
+def _traced_templates(dtype: np.dtype, _: bool) -> dict[str, list[tuple[str, Program]]]:
+    """They outlast this call, so they must not depend on JAX's other settings during it."""
     found: dict[str, list[tuple[str, Program]]] = {}
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         for name, function in _SPELLINGS:
@@ -94,7 +104,7 @@ def _match(template: Program, result: Value, producers: Producers) -> tuple[Valu
             return bound if bound[want] is got else None
         if (number := scalar(want, written)) is not None:
             return bound if scalar(got, producers) == number else None
-        if want.aval.dtype != got.aval.dtype or got.aval.shape != result.aval.shape:
+        if want.dtype != got.dtype or got.aval.shape != result.aval.shape:
             return None
         if want not in written:
             return bound | {want: got}
@@ -130,14 +140,13 @@ def _same_function(want: Op, got: Op) -> bool:
         return False
     if want.name != "custom_jvp_call":
         return all(want.params.get(key) == got.params.get(key) for key in ("y", "accuracy"))
-    return _origin(want) == _origin(got) and _rule(want) == _rule(got)
+    return bool(got.bodies) and _origin(want) == _origin(got) and _rule(want) == _rule(got)
 
 
 def _origin(op: Op) -> tuple[Any, ...]:
     """Where a function with a custom derivative was defined, and its rule."""
-    body, _ = compat.open_jaxpr(op.params["call_jaxpr"])
     inner = [inner.name for inner in op.bodies[0].program.ops if inner.name not in _KEEP_A_CONSTANT]
-    return body.debug_info.func_src_info, op.params["jvp_jaxpr_fun"].debug_info.func_src_info, inner
+    return *compat.custom_jvp_origin(op.eqn), inner
 
 
 def _rule(op: Op) -> list[tuple[str, list[float | None]]]:

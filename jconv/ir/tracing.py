@@ -9,8 +9,10 @@ import jax
 
 from jconv.ir import calls
 from jconv.ir.program import Program, Value
+from jconv.ir.retracing import SkeletonCache
 
 F = TypeVar("F", bound=Callable[..., Any])
+Run = Callable[[Program, Sequence[Any], calls.Call], Sequence[Any]]
 
 
 class Suspension:
@@ -43,7 +45,7 @@ def trace(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] 
     return Traced(call, *_trace(call.skeleton, call.arrays))
 
 
-def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence[Any]]) -> F:
+def rewritten(f: F, run: Run) -> F:
     """`f`, with its program run by `run(program, arrays, call)`.
 
     The result is jitted, for `jit`'s cache: it knows every setting that a trace depends on. Without it, each call
@@ -51,37 +53,44 @@ def rewritten(f: F, run: Callable[[Program, Sequence[Any], calls.Call], Sequence
     """
     check_callable(f)
 
-    def staged(current: _Current, arrays: list[Any]) -> calls.Result:
-        current.call.warn_of_hidden_arrays()
-        program, skeleton = _trace(current.skeleton, arrays)
-        return calls.Result(list(run(program, arrays, current.call)), skeleton)
-
-    staged.__name__ = getattr(f, "__name__", type(f).__name__)
-    jitted = jax.jit(staged, static_argnums=0)
+    name = getattr(f, "__name__", type(f).__name__)
+    jitted_for = SkeletonCache(name, functools.partial(_jitted, name, run))
 
     @functools.wraps(f, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = calls.Call(f, args, kwargs)
-        current = _Current(call)
+        loan = _Loan(call)
         try:
-            return call.finish(jitted(current, call.arrays))
+            return call.finish(jitted_for(call.skeleton)(loan, call.arrays))
         finally:
-            del current.call  # The cache keeps its key, which must not keep the arguments alive.
+            del loan.call
 
     return wrapper  # type: ignore[return-value]
 
 
-class _Current:
-    """A cache key that equals others by skeleton, and lends its call to the trace on a miss."""
+class _Loan:
+    """Lends a call to its trace. JAX's global caches keep static arguments for good, so it is emptied afterwards."""
 
     def __init__(self, call: calls.Call) -> None:
-        self.call, self.skeleton = call, call.skeleton
+        self.call = call
 
     def __hash__(self) -> int:
-        return hash(self.skeleton)
+        return 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Current) and self.skeleton == other.skeleton
+        return isinstance(other, _Loan)
+
+
+def _jitted(name: str, run: Run) -> Callable[[_Loan, list[Any]], calls.Result]:
+    """A new function for the calls of one skeleton. What JAX caches for it goes when it does."""
+
+    def staged(loan: _Loan, arrays: list[Any]) -> calls.Result:
+        loan.call.warn_of_hidden_arrays()
+        program, skeleton = _trace(loan.call.skeleton, arrays)
+        return calls.Result(list(run(program, arrays, loan.call)), skeleton)
+
+    staged.__name__ = name
+    return jax.jit(staged, static_argnums=0)
 
 
 def _trace(skeleton: calls.Skeleton, arrays: Sequence[Any]) -> tuple[Program, calls.Skeleton]:

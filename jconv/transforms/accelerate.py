@@ -6,6 +6,7 @@ from typing import Any
 from jconv import primitives
 from jconv.ir import tracing
 from jconv.ir.program import Op, Program
+from jconv.transforms import products
 from jconv.transforms.fusion import driver
 from jconv.transforms.routing import Router
 
@@ -31,6 +32,13 @@ class Accelerator(Router):
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return super().run(driver.fuse(program), args)
 
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if products.hides(op, self.rules):
+            products.warn_of(op, "its convolutions stay lax's; call jconv.conv there, or move them out of it")
+        return super().apply(op, args)
+
     def enters(self, op: Op) -> bool:
         ours = (primitives.forward_p, primitives.fused_p)
-        return super().enters(op) or any(inner.eqn.primitive in ours for inner in op.walk())
+        return super().enters(op) or any(
+            inner.eqn.primitive in ours or products.hides(inner, self.rules) for inner in op.walk()
+        )

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -22,8 +21,6 @@ from precision.cast.casting import Caster
 from precision.cast.painting import Painting, paint
 from precision.pins import Pins
 from precision.policy import Policy, resolve
-
-_POLICIES: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
 
 
 class _Decorator(functools.partial):
@@ -45,7 +42,8 @@ def autocast(f: Any = None, policy: Policy | None = None, *, dtype: DTypeLike | 
     """`f` in mixed precision, with its convolutions on jconv's algorithms. Its inputs and outputs keep their dtypes.
 
     Convolutions and matrix products run in half with float32 sums, and the arithmetic between them follows where
-    that is safe. `explain` shows each choice, and `verify` checks the outcome.
+    that is safe. A product that asks for more precision than JAX's current default stays float32. `explain` shows each
+    choice, and `verify` checks the outcome.
 
     `f` may be a model, a loss, a gradient or a whole training step; wrapping the loss is fastest. Only the arrays
     among its arguments are traced, and updates to Flax NNX modules among them survive. As under `jax.jit`, `f` is
@@ -76,15 +74,18 @@ def autocast(f: Any = None, policy: Policy | None = None, *, dtype: DTypeLike | 
         return Caster(paint_call(program, call, resolved)).run(program, arrays)
 
     wrapper = tracing.rewritten(f, run)
-    _POLICIES[wrapper] = resolved
+    wrapper._autocast = f, resolved
     return wrapper
 
 
 def unwrapped(f: Any, policy: Policy | None, dtype: DTypeLike | None) -> tuple[Any, Policy]:
     """What `explain`, `verify` and `search` look at. Of `autocast(g, p)`, jitted or not, `g` and by default `p`."""
     inner = getattr(f, "__wrapped__", None) if isinstance(f, jax.stages.Wrapped) else f
-    if inspect.isfunction(inner) and inner in _POLICIES:
-        return inner.__wrapped__, resolve(policy or _POLICIES[inner], dtype)  # type: ignore[attr-defined]
+    attributes = vars(inner) if inspect.isfunction(inner) else {}
+    original, own_policy = attributes.get("_autocast", (None, None))
+    # `functools.wraps` copies the attribute to a wrapper of the user's, which is not ours to remove.
+    if own_policy and attributes.get("__wrapped__") is original:
+        return original, resolve(policy or own_policy, dtype)
     return f, resolve(policy, dtype)
 
 
@@ -107,6 +108,8 @@ def full_precision(f: F) -> F:
 
 
 def paint_call(program: Program, call: Call, policy: Policy) -> Painting:
-    """Paints the program of a call, and warns of pins that match nothing in it."""
+    """Paints the program of a call, and warns of pins that match nothing in it and of products out of reach."""
     paths = [leaf.path for leaf in call.leaves()] if policy.keep else []
-    return paint(program, policy, Pins(program, paths).kept(policy, warn=True))
+    painting = paint(program, policy, Pins(program, paths).kept(policy, warn=True))
+    painting.warn_of_what_is_left()
+    return painting

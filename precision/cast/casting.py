@@ -16,12 +16,12 @@ from jconv.ir.interpreter import Interpreter, Rule, located
 from jconv.ir.program import Op, Program, Value
 from jconv.ops import lax_conv
 from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.transforms.products import MATRIX_PRODUCTS, PRODUCTS, factors
 from jconv.transforms.routing import Router
 from jconv.transforms.unfuse import unfused
-from precision.cast import erfc, painted_dtypes, rematerialisation
-from precision.cast.painting import Colour, Painting, is_float32, paint
+from precision.cast import erfc, painted_dtypes, rematerialisation, repeats
+from precision.cast.painting import CUSTOM_CALLS, Colour, Painting, is_float32, paint
 from precision.pins import Pins
-from precision.policy import PRODUCTS
 
 _BROADCASTING = frozenset(["add", "add_any", "sub", "max", "min", "clamp"])
 
@@ -95,6 +95,8 @@ class Caster(Router):
             return _HALF_PRODUCTS.get(op.name, _jconv_product)(op, args, self._half, out_dtypes)
         if op.name == "convert_element_type":
             return args
+        if repeats.may_repeat(op):
+            return [repeats.summing_in_float32(op, *args)]
         return op.bind(args, **({"out_dtype": None} if op.params.get("out_dtype") else {}))
 
     def _in_float32(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -110,7 +112,7 @@ class Caster(Router):
     def enters(self, op: Op) -> bool:
         return any(
             inner.name in PRODUCTS
-            or inner.name == "custom_vjp_call"
+            or (inner.name in CUSTOM_CALLS and inner.name != "custom_jvp_call")
             or inner in self._painting.kept
             or self._painting.touches_half(inner)
             for inner in op.walk()
@@ -118,7 +120,7 @@ class Caster(Router):
 
     def result_dtypes(self, op: Op) -> list[Any]:
         halves = self._painting.returns[op.bodies[0].program]
-        return [self._half if half else value.aval.dtype for value, half in zip(op.outputs, halves)]
+        return [self._half if half else value.dtype for value, half in zip(op.outputs, halves)]
 
     def run_rule(self, program: Program, args: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
         policy, program = self._painting.policy, unfused(program)
@@ -126,6 +128,7 @@ class Caster(Router):
         colours = [Colour.HALF if jax.typeof(arg).dtype == self._half else Colour.WIDE for arg in args]
         exact = [dtype is not None and dtype == jnp.float32 for dtype in dtypes]
         painting = paint(program, policy, Pins(program).kept(policy), colours, exact)
+        painting.warn_of_what_is_left()
         painting.returns[program] = tuple(
             half if dtype is None else is_float32(value) and dtype == self._half
             for value, dtype, half in zip(program.outputs, dtypes, painting.returns[program])
@@ -195,7 +198,7 @@ def _jconv_product(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequ
     return op.bind([*map(_cast, args[:2], out_dtypes), *args[2:]], spec=spec)
 
 
-_HALF_PRODUCTS = {"dot_general": _dot, "conv_general_dilated": _lax_convolution}
+_HALF_PRODUCTS = dict.fromkeys(MATRIX_PRODUCTS, _dot) | {"conv_general_dilated": _lax_convolution}
 
 
 def at_highest_precision(op: Op) -> dict[str, Any]:
@@ -206,7 +209,7 @@ def at_highest_precision(op: Op) -> dict[str, Any]:
 
 
 def _exact_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    changes = at_highest_precision(op) if all(map(is_float32, op.inputs)) else {}
+    changes = at_highest_precision(op) if all(map(is_float32, factors(op))) else {}
     if op.name == "conv_general_dilated":
         return [lax_conv.route(args[0], args[1], op.params | changes)]
     return op.bind(args, **changes)

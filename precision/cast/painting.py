@@ -19,16 +19,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jconv.ir import call_primitives
 from jconv.ir.program import Op, Program, Value, carries
 from jconv.rounding import FULL_PRECISION_SCOPE
-from precision.cast.requests import asks_for_precision
-from precision.policy import LISTS, PRODUCTS, Policy
+from jconv.transforms import products
+from jconv.transforms.products import PRODUCTS
+from precision.cast import magnitudes, repeats
+from precision.cast.requests import asks_for_precision, is_precise
+from precision.policy import Policy, list_of
 
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_CALLS = call_primitives.WITH_RULES
 _SUMS = PRODUCTS | {"reduce_sum", "reduce_window_sum"}
 _WRITES = ("swap", "addupdate")  # What goes into a `jax.Ref` is state, as an output is.
+_SIDE_BY_SIDE = ("optimization_barrier", "device_put", "sort")  # Each result holds the values of one operand.
+_SOLVER, _SEALED = "a solver iterates until it is as accurate as float32", "cannot be entered"
 
 
 class Colour(enum.Enum):
@@ -65,6 +70,22 @@ class Painting:
         """A product with a gain is half's only in its result."""
         choice = self.choices[op]
         return choice.half and (op.name != "mul" or all(choice.reads))
+
+    def warn_of_what_is_left(self) -> None:
+        """Of the products that stay in float32, though neither the user nor the policy wanted that."""
+        for op, choice in self.choices.items():
+            if choice.reason == _SEALED or (choice.reason == _SOLVER and any(map(self._could_be_half, op.walk()))):
+                products.warn_of(op, "its products stay in float32; if that is meant, wrap it in full_precision")
+
+    def hides_a_product(self, op: Op) -> bool:
+        allowed = [name for name in PRODUCTS if list_of(self.policy, name) == "allow"]
+        return products.hides(op, allowed, lambda inner: _computes_in_float32(inner) and not asks_for_precision(inner))
+
+    def _could_be_half(self, op: Op) -> bool:
+        is_allowed = op.name in PRODUCTS and list_of(self.policy, op.name) == "allow"
+        # JAX's own solvers ask for precision, though that does not show under an ambient default as high.
+        asks = asks_for_precision(op) or (is_precise(op) and not op.own_frames)
+        return is_allowed and _computes_in_float32(op) and not asks and not _is_inner_product(op)
 
     def touches_half(self, op: Op) -> bool:
         """Whether `op` itself reads or writes anything in half that was float32."""
@@ -106,7 +127,7 @@ class _Painter:
         self.protected: set[Value] = set()
         self.gradients: set[Value] = set()  # What a backward pass gave, as it is or rearranged.
         self.users: dict[Value, list[Op]] = collections.defaultdict(list)
-        self.factors: dict[Value, float] = {}  # The product of the constants that a value was scaled by.
+        self.magnitudes = magnitudes.Magnitudes()
 
     def protect(self, program: Program, exact: Sequence[bool]) -> None:
         """The first sweep."""
@@ -120,7 +141,7 @@ class _Painter:
                 self.protect(body.program, [i < carried or is_wanted for i, is_wanted in enumerate(wanted)])
                 reached = (i for i, value in zip(body.operands, body.program.inputs) if value in self.protected)
                 self.protected.update(op.inputs[i] for i in reached if any(wanted))
-            if any(wanted) and not op.bodies and op.name not in self.policy.allow and op.name not in _SUMS:
+            if any(wanted) and not op.bodies and self._list_of(op) != "allow" and op.name not in _SUMS:
                 self.protected.update(op.inputs)
 
     def paint(self, program: Program) -> None:
@@ -132,32 +153,41 @@ class _Painter:
         for op in program.ops:
             self.choices[op], colours = self._choose(op)
             self.colours.update((value, colour) for value, colour in zip(op.outputs, colours) if is_float32(value))
-            if op.name in self.policy.allow or not self.activations.isdisjoint(op.inputs):
-                self.activations.update(op.outputs)
-            if op.is_backward or (self._list_of(op) == "clear" and not self.gradients.isdisjoint(op.inputs)):
-                self.gradients.update(op.outputs)
+            which = self._list_of(op)
+            self.activations.update(op.outputs if which == "allow" else _downstream(op, self.activations))
+            if op.is_backward or which == "clear":
+                self.gradients.update(op.outputs if op.is_backward else _downstream(op, self.gradients))
             for value in op.outputs:
                 if value not in returned and self._is_residual_stream(value) and not self._held(op):
                     self.colours[value] = Colour.HALF
         for op in reversed(program.ops):
             if returned.isdisjoint(op.outputs) and self._only_feeds_half_ops(op):
                 self.choices[op] = Decision("feeds only half ops", True, tuple(map(is_float32, op.inputs)))
-                self.colours.update(dict.fromkeys(op.outputs, Colour.HALF))
+                self.colours.update(dict.fromkeys(filter(is_float32, op.outputs), Colour.HALF))
 
     def _choose(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
         if reason := self._held(op):
             return _as_it_is(op, reason)
+        if op.name == "custom_linear_solve":
+            return _as_it_is(op, _SOLVER)
         if op.bodies:
             return self._enter(op)
-        if op.name == "convert_element_type" and is_float32(op.outputs[0]) and op.inputs[0].constant is not None:
-            self.factors[op.outputs[0]] = self._factor(op.inputs[0])
-            return _as_it_is(op, "a constant", _colour_of_input(op.inputs[0], self.policy.dtype))
+        if (op.hidden or op.name == "call_exported") and self.painting.hides_a_product(op):
+            return _as_it_is(op, _SEALED)
+        if op.name == "convert_element_type" and is_float32(op.outputs[0]):
+            if op.inputs[0].constant is not None:
+                self.magnitudes.join(op.outputs[0], op.inputs)
+                return _as_it_is(op, "a constant", self._colour_of_input(op.inputs[0]))
+            if op.inputs[0].aval.dtype == jnp.bool_:
+                self.magnitudes.join(op.outputs[0], op.inputs)
+                return _as_it_is(op, "has no float32 operand", Colour.PLAIN)
         if not any(map(is_float32, op.inputs)):
-            from_mask = op.name == "convert_element_type" and op.inputs[0].aval.dtype == jnp.bool_
-            return _as_it_is(op, "has no float32 operand", Colour.PLAIN if from_mask else Colour.WIDE)
+            return _as_it_is(op, "has no float32 operand")
         match self._list_of(op):
             case "allow":
                 return self._allow(op)
+            case "infer" | "clear" if op.name in _SIDE_BY_SIDE:
+                return self._pass_on(op)
             case "infer" | "clear":
                 return self._follow(op)
             case _ if op.name == "convert_element_type":
@@ -180,7 +210,17 @@ class _Painter:
             Colour.WIDE if op.name in PRODUCTS and op.is_backward and value in self.protected else Colour.HALF
             for value in op.outputs
         ]
-        return Decision("allow list", True, tuple(map(is_float32, op.inputs))), colours
+        rounded = products.factors(op)
+        reads = tuple(i < len(rounded) and is_float32(value) for i, value in enumerate(op.inputs))
+        return Decision("allow list", True, reads), colours
+
+    def _pass_on(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
+        for operand, result in zip(op.inputs, op.outputs):
+            if is_float32(result):
+                self.magnitudes.join(result, [operand])
+        reads = tuple(map(self.painting.is_half, op.inputs))
+        reason = "follows a half operand" if any(reads) else "has no half operand"
+        return Decision(reason, any(reads), reads), [self._colour(value) or Colour.WIDE for value in op.inputs]
 
     def _follow(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
         colours = [self._colour(value) for value in op.inputs]
@@ -196,9 +236,9 @@ class _Painter:
             return _as_it_is(op, "an inner product is a long sum")
         if op.name == "div" and colours[1] is not Colour.CONSTANT:
             return _as_it_is(op, "the divisor's range is unknown")
+        if not self.magnitudes.follow(op, list(filter(is_float32, op.inputs))).fits(self.policy.dtype):
+            return _as_it_is(op, self._out_of_range(), Colour.EXTREME)
         if Colour.HALF not in present:
-            if not _is_in_range(self._track_factor(op), self.policy.dtype):
-                return _as_it_is(op, self._out_of_range(), Colour.EXTREME)
             is_constant = is_clear and present == {Colour.CONSTANT}
             return _as_it_is(op, "has no half operand", Colour.CONSTANT if is_constant else Colour.PLAIN)
         if any(value in self.protected and is_float32(value) for value in op.outputs):
@@ -217,46 +257,39 @@ class _Painter:
             ]
         return Decision("follows a half operand", True, tuple(reads)), [Colour.HALF] * len(op.outputs)
 
-    def _track_factor(self, op: Op) -> float:
-        """Constants that half holds one by one may be too much together, as in `mask * -1e4 * 1e5`."""
-        factors = [self._factor(value) for value in op.inputs if is_float32(value)]
-        if op.name == "mul":
-            factor = factors[0] * factors[1]
-        elif op.name == "div":
-            factor = factors[0] / (factors[1] or 1)
-        else:
-            factor = max(factors)
-        self.factors.update(dict.fromkeys(op.outputs, factor))
-        return factor
-
-    def _factor(self, value: Value) -> float:
-        if _colour_of_input(value, self.policy.dtype) is Colour.CONSTANT:
-            magnitude = float(abs(np.asarray(value.constant).item()))
-            return magnitude if math.isfinite(magnitude) else 1.0
-        return self.factors.get(value, 1.0)
-
     def _enter(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
-        """Half values cross into a body as they are, but for those whose gradient a loop adds up over its steps."""
-        carried, colours = carries(op), [self._colour(value) for value in op.inputs]
-        if op.name in ("scan", "while"):
-            colours[: carried.start] = [Colour.PLAIN if c is Colour.HALF else c for c in colours[: carried.start]]
-            colours[carried.start : carried.stop] = [c and Colour.WIDE for c in colours[carried.start : carried.stop]]
+        carried, colours = carries(op), [self._colour_inside(op, i) for i in range(len(op.inputs))]
         for program, operands in op.bodies:
             for value, i in zip(program.inputs, operands):
-                if colour := colours[i]:
+                if (colour := colours[i]) and is_float32(value):
                     self.colours[value] = colour
+                    self.magnitudes.join(value, [op.inputs[i]])
                 if op.inputs[i] in self.activations:
                     self.activations.add(value)
             self.paint(program)
             if not self.activations.isdisjoint(program.outputs):
                 self.activations.update(op.outputs)
         branches = [body.program for body in (op.bodies if op.name == "cond" else op.bodies[:1])]
-        results = [
-            Colour.WIDE if i < len(carried) else _merged({self._colour(branch.outputs[i]) for branch in branches})
-            for i in range(len(op.outputs))
-        ]
+        results = [Colour.WIDE] * len(op.outputs)
+        for i, sources in enumerate(zip(*(branch.outputs for branch in branches))):
+            if i >= len(carried) and is_float32(op.outputs[i]):
+                results[i] = _merged(set(map(self._colour, sources)), call_primitives.TABLE[op.name].fixed_types)
+                self.magnitudes.join(op.outputs[i], sources)
         self.painting.returns.update(dict.fromkeys(branches, tuple(colour is Colour.HALF for colour in results)))
         return Decision("see the ops inside", False, tuple(colour is Colour.HALF for colour in colours)), results
+
+    def _colour_inside(self, op: Op, index: int) -> Colour | None:
+        """Half values cross into a body as they are, but for those whose gradient a loop adds up over its steps."""
+        value, carried = op.inputs[index], carries(op)
+        colour = self._colour(value)
+        if colour and index in carried:
+            return Colour.WIDE
+        if colour is not Colour.HALF:
+            return colour
+        # A rule is painted later, by its operands' dtypes alone, so large constants must not reach it in half.
+        if op.name in CUSTOM_CALLS and self.magnitudes[value].magnitude > math.sqrt(jnp.finfo(self.policy.dtype).max):
+            return Colour.WIDE
+        return Colour.PLAIN if index < carried.start or call_primitives.TABLE[op.name].fixed_types else colour
 
     def _is_residual_stream(self, value: Value) -> bool:
         """Whether a product rounds this activation anyway, and it is otherwise only added to: one copy will do."""
@@ -264,11 +297,13 @@ class _Painter:
             return False
         users = self.users[value]
         adds = [user for user in users if user.name == "add" and "add" in self.policy.infer]
-        products = [user for user in users if user.name in self.policy.allow]
-        return bool(adds and products) and len(adds + products) == len(users) and not any(map(self._held, users))
+        rounders = [user for user in users if self._list_of(user) == "allow"]
+        return bool(adds and rounders) and len(adds + rounders) == len(users) and not any(map(self._held, users))
 
     def _only_feeds_half_ops(self, op: Op) -> bool:
-        if self._list_of(op) != "clear" or self.choices[op].half or self._held(op) or _spreads(op):
+        if self._list_of(op) != "clear" or self.choices[op].half or self._held(op):
+            return False
+        if _spreads(op) or repeats.may_repeat(op) or op.name in _SIDE_BY_SIDE:
             return False
         reads = [
             self.choices[user].reads[i]
@@ -281,7 +316,7 @@ class _Painter:
             bool(reads)
             and all(reads)
             and self.activations.issuperset(op.outputs)
-            and all(self._colour(value) is not Colour.EXTREME for value in op.inputs)
+            and all(self._colour(value) is not Colour.EXTREME for value in (*op.inputs, *op.outputs))
         )
 
     def _held(self, op: Op) -> str | None:
@@ -292,8 +327,9 @@ class _Painter:
             return None
         # A custom derivative is traced later, apart from its function and outside any `default_matmul_precision`
         # block around the call, so only the whole can be held.
-        products = [inner for inner in op.walk() if inner.name in PRODUCTS]
-        if products and all(map(asks_for_precision, products)):
+        if (inside := [inner for inner in op.walk() if inner.name in PRODUCTS]) and all(
+            map(asks_for_precision, inside)
+        ):
             return "asks for precision"
         pins = (self.painting.kept[inner] for inner in op.walk() if inner in self.painting.kept)
         return next((f"pinned by {pin}" for pin in pins), None)
@@ -301,12 +337,19 @@ class _Painter:
     def _list_of(self, op: Op) -> str | None:
         if op.name in ("convert_element_type", "pvary") and is_float32(op.inputs[0]) and is_float32(op.outputs[0]):
             return "clear"
-        return next((name for name in LISTS if op.name in getattr(self.policy, name)), None)
+        return list_of(self.policy, op.name)
 
     def _colour(self, value: Value) -> Colour | None:
         if value not in self.colours and is_float32(value):
-            self.colours[value] = _colour_of_input(value, self.policy.dtype)
+            self.colours[value] = self._colour_of_input(value)
         return self.colours.get(value)
+
+    def _colour_of_input(self, value: Value) -> Colour:
+        if not magnitudes.is_known(value):
+            return Colour.PLAIN
+        if not self.magnitudes[value].fits(self.policy.dtype):
+            return Colour.EXTREME
+        return Colour.CONSTANT if value.aval.size == 1 else Colour.PLAIN
 
     def _out_of_range(self) -> str:
         return f"a constant is outside {self.policy.dtype.name}'s range"
@@ -316,18 +359,11 @@ def _as_it_is(op: Op, reason: str, colour: Colour = Colour.WIDE) -> tuple[Decisi
     return Decision(reason, False, (False,) * len(op.inputs)), [colour] * len(op.outputs)
 
 
-def _colour_of_input(value: Value, dtype: np.dtype) -> Colour:
-    constant = value.constant
-    if constant is None or isinstance(constant, jax.core.Tracer) or not getattr(constant, "is_fully_addressable", True):
-        return Colour.PLAIN
-    magnitudes = np.abs(np.asarray(constant))
-    if not _is_in_range(magnitudes.max(initial=0, where=np.isfinite(magnitudes)), dtype):
-        return Colour.EXTREME
-    return Colour.CONSTANT if magnitudes.size == 1 else Colour.PLAIN
-
-
-def _is_in_range(magnitude: float, dtype: np.dtype) -> bool:
-    return magnitude == 0 or float(jnp.finfo(dtype).tiny) <= magnitude <= float(jnp.finfo(dtype).max)
+def _downstream(op: Op, values: set[Value]) -> list[Value]:
+    """The results of `op` that are made from any of `values`."""
+    if op.name in _SIDE_BY_SIDE:
+        return [result for operand, result in zip(op.inputs, op.outputs) if operand in values]
+    return [] if values.isdisjoint(op.inputs) else op.outputs
 
 
 def _is_inner_product(op: Op) -> bool:
@@ -338,11 +374,11 @@ def _is_inner_product(op: Op) -> bool:
     return bool(contracted) and all(value.aval.ndim == len(contracted) + len(batch) for value in op.inputs)
 
 
-def _merged(colours: set[Colour | None]) -> Colour:
+def _merged(colours: set[Colour | None], in_float32: bool) -> Colour:
     """The colour of a result that one of several branches gives."""
-    if Colour.HALF in colours and colours <= {Colour.HALF, Colour.CONSTANT}:
+    if Colour.HALF in colours and colours <= {Colour.HALF, Colour.CONSTANT} and not in_float32:
         return Colour.HALF
-    return Colour.WIDE if colours & {Colour.WIDE, Colour.EXTREME} else Colour.PLAIN
+    return next((colour for colour in (Colour.EXTREME, Colour.WIDE) if colour in colours), Colour.PLAIN)
 
 
 def _spreads(op: Op) -> bool:
@@ -353,4 +389,4 @@ def _spreads(op: Op) -> bool:
 def _computes_in_float32(op: Op) -> bool:
     if "spec" in op.params:
         return op.params["spec"].compute_dtype == jnp.float32 and all(map(is_float32, op.outputs))
-    return all(map(is_float32, [*op.inputs, *op.outputs]))
+    return all(map(is_float32, [*products.factors(op), *op.outputs]))

@@ -17,12 +17,26 @@ from precision.cast.painting import Painting, is_float32
 from precision.policy import Policy
 
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"])
-_NEVER_REPEATED = frozenset(["cumlogsumexp", "cumprod", "cumsum", "name", "reduce_window_sum", "scatter-add"])
+_NEVER_REPEATED = frozenset().union(
+    ["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "reduce_window_sum", "approx_top_k", "sort", "top_k"],
+    [
+        "gather",
+        "scatter",
+        "scatter-add",
+        "all_gather",
+        "all_gather_invariant",
+        "all_to_all",
+        "pmax",
+        "pmin",
+        "ppermute",
+    ],
+    ["device_put", "name", "optimization_barrier", "relayout"],
+)
 _CHEAP = (
     Policy().infer | Policy().clear | Policy().deny | {"convert_element_type", "pvary", "and", "or"}
 ) - _NEVER_REPEATED
 _TRANSCENDENTAL = (Policy().deny & _CHEAP) - _REDUCTIONS - {"integer_pow", "square"}
-_GROWING = frozenset(["broadcast_in_dim", "concatenate", "pad", "stack"])
+_GROWING = frozenset(["broadcast_in_dim", "concatenate", "pad", "stack", "tile"])
 
 
 def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool]]:

@@ -31,6 +31,11 @@ def asks_for_precision(op: Op) -> bool:
     return _level(asked) > _level(ambient)
 
 
+def is_precise(op: Op) -> bool:
+    """Whether a product has more than the least precision, be that only by default."""
+    return _level(op.params["spec"].precision if "spec" in op.params else op.params.get("precision")) > 0
+
+
 def _ambient() -> lax.Precision | lax.DotAlgorithmPreset:
     name = jax.config.jax_default_matmul_precision or "default"
     return lax.DotAlgorithmPreset[name] if name in lax.DotAlgorithmPreset.__members__ else lax.Precision(name)

@@ -12,8 +12,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
+import jconv
 import precision
 from precision import Policy
+from precision.policy import LISTS, list_of
 
 SAMPLE = pathlib.Path(__file__).with_name("policy_v1.json")
 LINE = sys._getframe().f_lineno + 6
@@ -93,6 +95,32 @@ class FileTest(parameterized.TestCase):
         policy.save(self.path)
         self.assertEqual(Policy.load(str(self.path)), policy)
 
+    def test_an_old_default_policy_keeps_its_meaning(self):
+        """The sample is `Policy().save(path)` at commit 98a5778, when no list held a gather or a ragged product."""
+        path = SAMPLE.with_name("policy_v1_default.json")
+        policy, written = Policy.load(path), json.loads(path.read_text())
+        for name in LISTS:
+            self.assertEqual(sorted(getattr(policy, name)), written[name])
+
+        def f(x, w):
+            h = jconv.conv(x, w[:1, None], groups=2)[0] @ w + 1
+            return lax.ragged_dot(h[np.array([0, 0])], w[None], np.array([2], np.int32))
+
+        rows = precision.explain(
+            jax.grad(lambda *args: f(*args).sum(), (0, 1)), jnp.ones((1, 2, 2)), jnp.eye(2), policy=policy
+        )
+        dtypes = lambda *names: {row.compute_dtype.name for row in rows if row.op in names}
+        self.assertEqual(dtypes("dot_general", "jconv_forward", "jconv_both_grads"), {"float16"})
+        self.assertEqual(dtypes("gather", "ragged_dot_general"), {"float32"})
+        self.assertEqual(list_of(policy, "dot_general_ext"), "allow")
+        policy.save(self.path)
+        self.assertEqual(self.path.read_text(), path.read_text())
+
+    def test_a_new_primitive_follows_the_op_that_it_stands_for(self):
+        for policy in Policy(deny="dot_general"), Policy().replace(deny="dot_general"):
+            self.assertEqual(list_of(policy, "dot_general_ext"), "deny")
+        self.assertEqual(list_of(Policy(allow="dot_general_ext", deny="dot_general"), "dot_general_ext"), "allow")
+
     def test_version_1_still_loads(self):
         policy = Policy.load(SAMPLE)
         self.assertEqual((policy.dtype, policy.keep), (np.dtype(jnp.bfloat16), ("head", "params/stem/*")))
@@ -115,6 +143,8 @@ class FileTest(parameterized.TestCase):
         ("foreign", lambda text: "[1]", "Policy.save did not write it"),
         ("newer", lambda text: text.replace('"version": 1', '"version": 2'), "newer than this jconv's"),
         ("dtype", lambda text: text.replace("bfloat16", "int8"), "float16 or bfloat16"),
+        ("unparsable_dtype", lambda text: text.replace("bfloat16", "f2,("), "float16 or bfloat16"),
+        ("mapping_dtype", lambda text: text.replace('"bfloat16"', '{"names": ["a"], "formats": {}}'), "float16 or"),
         ("key", lambda text: text.replace('"keep"', '"kept"'), "'kept' is not one of its keys"),
         ("twice", lambda text: text.replace('"keep"', '"keep": ["lost"], "keep"'), "'keep' twice"),
         ("pin", lambda text: text.replace('"head"', "3"), "holds 3"),

@@ -8,6 +8,7 @@ from jax import lax
 
 import jconv
 import precision
+from jconv.primitives import spec_of
 from tests.precision.autocast_test import matrices, product_dtypes
 from tests.transforms.programs import WRAPPERS, normal, ops, relative_error, with_derivative
 
@@ -80,7 +81,7 @@ class RequestTest(parameterized.TestCase):
     @parameterized.parameters(jconv.accelerate, precision.autocast, lambda f: jconv.freeze(f, *matrices()))
     def test_a_fused_layer_keeps_its_request(self, rewrite):
         f = lambda x, w: jax.nn.relu(PRODUCTS["depthwise"](x, w, "highest") + w[0])
-        (spec,) = (op.params["spec"] for op in ops(rewrite(f), *matrices()) if "spec" in op.params)
+        (spec,) = (spec_of(op.params) for op in ops(rewrite(f), *matrices()) if op.name.startswith("jconv"))
         self.assertEqual((spec.compute_dtype, spec.precision), (jnp.float32, lax.Precision.HIGHEST))
 
 

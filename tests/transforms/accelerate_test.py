@@ -77,7 +77,8 @@ class ArgumentsTest(parameterized.TestCase):
         f = jconv.accelerate(lambda x, config: x * config.factor)
         self.assertEqual(f(jnp.array(1), config), 2)
         config.factor = 3
-        self.assertEqual(f(jnp.array(1), config), 3)
+        with self.assertWarnsRegex(UserWarning, "unhashable Config"):
+            self.assertEqual(f(jnp.array(1), config), 3)
 
     def test_arrays_in_a_plain_object_get_a_warning(self):
         holder = type("Holder", (), {})()

@@ -1,6 +1,6 @@
-"""Rules that rebuild `custom_jvp` and `custom_vjp` calls, so that the user's derivative survives and is rewritten too.
+"""Rebuilds calls that have rules of the user's, such as `custom_vjp`, so that those survive and are rewritten too.
 
-The user's rule is reached by differentiating the original equation, which needs nothing of how JAX stores it. Only
+A derivative's rule is reached by differentiating the original equation, which needs nothing of how JAX stores it. Only
 the operands that are really perturbed are differentiated: a rule may refuse the others.
 """
 
@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import source_info_util
 
-from jconv.ir.program import Op, Program
+from jconv import compat
 
 if TYPE_CHECKING:
-    from jconv.ir.interpreter import Interpreter, Rule
+    from jconv.ir.interpreter import Interpreter
+    from jconv.ir.program import Op
 
 
-def _custom_jvp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def custom_jvp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
         floats = _float_outputs(op)
@@ -32,7 +32,7 @@ def _custom_jvp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequen
             return results, tangents
 
         avals = [value.aval for value in op.inputs]
-        program, _ = _trace(op, original, avals, [avals[i].to_tangent_aval() for i in moving])
+        program, _ = op.trace(original, avals, [avals[i].to_tangent_aval() for i in moving])
         wanted = interpreter.result_dtypes(op)
         operands = [*primals, *(tangents[i] for i in moving)]
         results = interpreter.run_rule(program, operands, wanted + [wanted[i] for i in floats])
@@ -53,7 +53,7 @@ class _Saved:
     backward: Callable[..., Any] = dataclasses.field(metadata={"static": True})
 
 
-def _custom_vjp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def custom_vjp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     floats = _float_outputs(op)
 
     def forward(*boxed: Any) -> Any:
@@ -65,7 +65,7 @@ def _custom_vjp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequen
             _, pullback, results = jax.vjp(_restricted(op, primals, moving), *inputs, has_aux=True)
             return results, pullback
 
-        program, (_, pullback) = _trace(op, original, [value.aval for value in op.inputs])
+        program, (_, pullback) = op.trace(original, [value.aval for value in op.inputs])
         wanted = interpreter.result_dtypes(op)
         saved_avals = [value.aval for value in program.outputs[len(wanted) :]]
         results = interpreter.run_rule(program, primals, wanted + [None] * len(saved_avals))
@@ -74,15 +74,48 @@ def _custom_vjp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequen
             return jax.tree.unflatten(jax.tree.structure(pullback), residuals)(cotangents)
 
         def backward(residuals: Any, cotangents: Any) -> Any:
-            program, _ = _trace(op, pull, saved_avals, [op.outputs[i].aval.to_ct_aval() for i in floats])
+            program, _ = op.trace(pull, saved_avals, [op.outputs[i].aval.to_ct_aval() for i in floats])
             operands = [*residuals, *(_instantiated(cotangents[i]) for i in floats)]
             return tuple(_replaced([None] * count, moving, interpreter.run_rule(program, operands, gradient_dtypes)))
 
         return results[: len(wanted)], _Saved(results[len(wanted) :], backward)
 
-    call = jax.custom_vjp(lambda *args: interpreter.run(op.bodies[0].program, args))
+    call = compat.custom_vjp(lambda *args: interpreter.run(op.bodies[0].program, args))
     call.defvjp(forward, lambda saved, cotangents: saved.backward(saved.residuals, cotangents), symbolic_zeros=True)
     return call(*args)
+
+
+def custom_vmap(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    def rule(axis_size: int, in_batched: Sequence[bool], *args: Any) -> Any:
+        out_batched: list[bool] = []
+
+        def original(*args: Any) -> Any:
+            tree = op.params["in_tree"]
+            results, batched = op.params["rule"](axis_size, list(tree.unflatten(in_batched)), *tree.unflatten(args))
+            out_batched.extend(jax.tree.leaves(batched))
+            return jax.tree.leaves(results)
+
+        program, _ = op.trace(original, *map(jax.typeof, args))
+        return interpreter.run_rule(program, args, interpreter.result_dtypes(op)), out_batched
+
+    call = jax.custom_batching.custom_vmap(lambda *args: interpreter.run(op.bodies[0].program, args))
+    call.def_vmap(rule)
+    return call(*args)
+
+
+def linear_call(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    split = op.params["num_callee_consts"] + op.params["num_res"]
+    fixed, linear = ([value.aval for value in values] for values in (op.inputs[:split], op.inputs[split:]))
+
+    def original(residuals: Any, cotangents: Any) -> Any:
+        return jax.linear_transpose(lambda *args: list(op.bind([*residuals, *args])), *linear)(cotangents)
+
+    def transposed(residuals: Any, cotangents: Any) -> Any:
+        program, _ = op.trace(original, fixed, [value.aval for value in op.outputs])
+        return interpreter.run_rule(program, [*residuals, *cotangents], [aval.dtype for aval in linear])
+
+    forward = lambda residuals, args: interpreter.run(op.bodies[0].program, [*residuals, *args])
+    return jax.custom_derivatives.linear_call(forward, transposed, list(args[:split]), list(args[split:]))
 
 
 def _restricted(op: Op, primals: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
@@ -95,14 +128,8 @@ def _restricted(op: Op, primals: Sequence[Any], moving: Sequence[int]) -> Callab
     return call
 
 
-def _trace(op: Op, f: Callable[..., Any], *avals: Any) -> tuple[Program, Any]:
-    with source_info_util.reset_name_stack():
-        jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*avals)
-    return Program.from_jaxpr(jaxpr, op), shapes
-
-
 def _float_outputs(op: Op) -> list[int]:
-    return [i for i, value in enumerate(op.outputs) if jnp.issubdtype(value.aval.dtype, jnp.inexact)]
+    return [i for i, value in enumerate(op.outputs) if jnp.issubdtype(value.dtype, jnp.inexact)]
 
 
 def _replaced(items: Sequence[Any], indices: Sequence[int], replacements: Sequence[Any]) -> list[Any]:
@@ -112,6 +139,3 @@ def _replaced(items: Sequence[Any], indices: Sequence[int], replacements: Sequen
 
 def _instantiated(cotangent: Any) -> Any:
     return jax.interpreters.ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
-
-
-RULES: dict[str, Rule] = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}

@@ -1,0 +1,86 @@
+"""Constants that fit half one by one, and not together."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jconv
+import precision
+from tests.transforms.programs import relative_error
+
+ROW = np.array([[1], [0], [0], [0]], np.float32)
+
+
+@jax.custom_jvp
+def masked(h):
+    return h - 4e4 * ROW
+
+
+masked.defjvp(lambda primals, tangents: (primals[0] - 4e4 * ROW, tangents[0]))
+
+# Each masks the first row of the logits `h` with about -8e4, where `m` is 1.
+MASKINGS = {
+    "sum": lambda h, m: h + (m * -4e4 + m * -4e4),
+    "difference": lambda h, m: h + (m * -4e4 - m * 4e4),
+    "one_after_the_other": lambda h, m: h + m * -4e4 + m * -4e4,
+    "many_small": lambda h, m: sum([m * -1e4] * 8, h),
+    "scaled_later": lambda h, m: (h + m * -4e4) * 2,
+    "divided_later": lambda h, m: (h + m * -4e4) / 0.5,
+    "selected": lambda h, m: jnp.where(m > 0, -4e4, h) + jnp.where(m > 0, -4e4, 0.0),
+    "boolean": lambda h, m: h - (m > 0) * 4e4 - (m > 0) * 4e4,
+    "integer": lambda h, m: h + m * -40000 + m * np.int32(-40000),
+    "arrays": lambda h, m: h + ROW * -4e4 + ROW * -4e4,
+    "array_times_scalar": lambda h, m: h + m * (ROW * -400) * 200,
+    "concatenated": lambda h, m: h + jnp.concatenate([m[:1] * -4e4, m[1:]]) + m * -4e4,
+    "padded": lambda h, m: lax.pad(h[1:], -4e4, [(1, 0, 0), (0, 0, 0)]) + m * -4e4,
+    "filled": lambda h, m: h.at[jnp.array([9, 1, 2, 3])].get(mode="fill", fill_value=-8e4),
+    "least": lambda h, m: jnp.minimum(h, m * -4e4) + m * -4e4,
+    "barrier": lambda h, m: sum(lax.optimization_barrier([h + m * -4e4, m * -4e4])),
+    "out_of_a_branch": lambda h, m: h + lax.cond(m.any(), lambda: m * -4e4, lambda: m) + m * -4e4,
+    "into_a_checkpoint": lambda h, m: jax.checkpoint(lambda h, a: h + a + a)(h, m * -4e4),
+    "into_a_scan": lambda h, m: lax.map(lambda pair: pair[0] + pair[1] + pair[1], (h, m * -4e4)),
+    "into_a_custom_derivative": lambda h, m: masked(h + m * -4e4),
+}
+
+
+def attention(masking):
+    return lambda q, m: jax.nn.softmax(masking(q @ q.T, m)) @ q
+
+
+class ConstantsTest(parameterized.TestCase):
+    @parameterized.parameters(*MASKINGS)
+    def test_masks_do_not_overflow(self, name):
+        f, args = attention(MASKINGS[name]), (jnp.eye(4), jnp.asarray(ROW))
+        got, want = (
+            jax.jit(lambda *args, g=g: jax.jvp(g, args, (args[0], 0 * ROW)))(*args) for g in (precision.autocast(f), f)
+        )
+        self.assertTrue(np.isfinite(got).all())
+        # Next to 4e4, half keeps nothing of the masked row's logits. The other rows are unharmed.
+        self.assertLess(relative_error(np.array(got)[:, 1:], np.array(want)[:, 1:]), 2e-3)
+
+    def test_nor_when_frozen(self):
+        f = lambda q: attention(MASKINGS["sum"])(q, jnp.asarray(ROW))
+        self.assertLess(
+            relative_error(jconv.freeze(precision.autocast(f), jnp.eye(4))(jnp.eye(4)), f(jnp.eye(4))), 2e-3
+        )
+
+    @parameterized.parameters((300, 1e-3), (1e-4, 1e3))
+    def test_factors_that_leave_the_range_before_a_product(self, factor, weight):
+        f = lambda x, w: ((x @ x) * factor * factor) @ w
+        args = jnp.eye(4), weight * jnp.eye(4)
+        self.assertLess(relative_error(precision.autocast(f)(*args), f(*args)), 1e-3)
+
+    @parameterized.parameters(
+        lambda h, m: h + m * -4e4,
+        lambda h, m: h + m * -1e4 + m * -1e4,
+        lambda h, m: jnp.clip(h, -6e4, 6e4) * 2,
+    )
+    def test_what_fits_stays_in_half(self, masking):
+        rows = precision.explain(lambda q, m: masking(q @ q.T, m) @ q, jnp.eye(4), ROW)
+        self.assertEqual([row.compute_dtype for row in rows][-2:], [jnp.float16] * 2)
+
+
+if __name__ == "__main__":
+    absltest.main()
