@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jconv.errors import warn
+from jconv.errors import dtype_or_none, warn
 from jconv.ops.shared import arguments
 from jconv.ops.shared.integers import saturating_add
 from jconv.rounding import FULL_PRECISION_SCOPE
@@ -141,10 +141,7 @@ def quantize(
 
 
 def quantized_dtype(name: str, value: DTypeLike) -> np.dtype:
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        dtype = None
+    dtype = dtype_or_none(value)
     if dtype is None or dtype.name not in _DTYPES:
         raise TypeError(f"{name} must be one of {', '.join(_DTYPES)}, but is {value if dtype is None else dtype.name}")
     return dtype

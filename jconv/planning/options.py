@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jconv import algorithms
-from jconv.errors import check_name
+from jconv.errors import check_name, dtype_or_none
 from jconv.spec import PASSES, Pass
 
 AlgorithmLike = str | Mapping[str, str | None] | None
@@ -122,8 +121,8 @@ def _normalise(name: str, value: Any) -> Any:
                 raise ValueError(f"workspace_limit must be a whole number of bytes, or None, but is {value!r}")
             return operator.index(value)
         case "accumulate":
-            with contextlib.suppress(TypeError):
-                value = jnp.dtype(value).name
+            if (dtype := dtype_or_none(value)) is not None:
+                value = dtype.name
             check_name(name, value, ("float32", "float16", "bfloat16"))
         case "cache_dir" if value is not None:
             if not isinstance(value, str | os.PathLike):

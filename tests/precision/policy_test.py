@@ -72,6 +72,17 @@ class PolicyTest(parameterized.TestCase):
         with self.assertRaises(dataclasses.FrozenInstanceError):
             Policy().keep = ()
 
+    def test_a_dtype_that_numpy_cannot_parse_is_refused_like_any_other(self):
+        x = jnp.ones((1, 1, 1))
+        for call in (
+            lambda: Policy("f2,("),
+            lambda: jconv.options(accumulate="f2,(").__enter__(),
+            lambda: jconv.conv(x, x, compute_dtype="f2,("),
+            lambda: jconv.quantize(x, dtype="f2,("),
+        ):
+            with self.assertRaisesRegex((TypeError, ValueError), r"must be .*, but is '?f2,\("):
+                call()
+
     def test_bad_lists(self):
         with self.assertRaisesRegex(ValueError, "'exp' is in both allow and deny"):
             Policy(allow=["exp"], deny=["exp"])

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jconv import promotion
-from jconv.errors import check_name
+from jconv.errors import check_name, dtype_or_none
 from jconv.layout import Layout
 from jconv.planning.options import AlgorithmLike
 
@@ -141,10 +141,7 @@ def is_supported(dtype: np.dtype) -> bool:
 
 
 def dtype(name: str, value: DTypeLike) -> np.dtype:
-    try:
-        result = jax.dtypes.canonicalize_dtype(value) if value is float or value is int else jnp.dtype(value)
-    except TypeError:
-        result = None
+    result = jax.dtypes.canonicalize_dtype(value) if value is float or value is int else dtype_or_none(value)
     if result is None or not is_supported(result):
         raise TypeError(f"{name} must be float16, bfloat16, float32, float64 or an integer dtype, but is {value!r}")
     if jax.dtypes.canonicalize_dtype(result) != result:
