@@ -1,10 +1,11 @@
 """The unit that is planned: named results from named operands. A bare pass is the simplest, and this the fullest:
 
-    z = conv(input_activation(x * input_scale + input_bias), w) + bias + residual
+    z = conv(input_activation((x - input_centre) * input_scale + input_bias), w) + bias + residual
     y = activation(z)
 
 Arrays go by those names. `sum` and `squares` are the sums of `y` and of its square in each channel, `gate` is what the
-activation's slope is read from, and a name with a `d` in front is a tangent or a gradient.
+activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
+only with `input_bias`, whose derivative serves for both.
 """
 
 from __future__ import annotations
@@ -25,13 +26,13 @@ ROLE_OF: dict[str, Role] = {"x": "x", "dx": "x", "w": "w", "dw": "w"}
 ROLE_OF |= dict.fromkeys(("y", "dy", "z", "gate", "residual"), "y")
 """The full arrays, each with the shape of one of the convolution's three."""
 
-CHANNELS_OF: dict[str, Role] = dict.fromkeys(("input_scale", "input_bias", "dinput_scale", "dinput_bias"), "x")
+PROLOGUE = ("input_centre", "input_scale", "input_bias")
+CHANNELS_OF: dict[str, Role] = dict.fromkeys((*PROLOGUE, "dinput_scale", "dinput_bias"), "x")
 CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "sum", "squares"), "y")
 """The arrays with one number for each channel, of `x` or of `y`. They are in `spec.sum_dtype`."""
 
 RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
 _OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("dx", "dw"): ("x", "w", "dy"), (): ()}
-PROLOGUE = ("input_scale", "input_bias")
 
 
 def gradients_among(names: Collection[str]) -> tuple[Pass, ...]:
@@ -106,6 +107,7 @@ class Work:
         if not self.has_prologue:
             return arrays["x"]
         x = arrays["x"].astype(self.spec.sum_dtype)
+        x = x - self.spread(arrays["input_centre"], "x") if "input_centre" in arrays else x
         x = x * self.spread(arrays["input_scale"], "x") if "input_scale" in arrays else x
         x = x + self.spread(arrays["input_bias"], "x") if "input_bias" in arrays else x
         return activations.resolve("input_activation", self.input_activation)(x).astype(self.spec.compute_dtype)

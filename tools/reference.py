@@ -25,6 +25,7 @@ RESULTS = {
     "jconv.plan(...)": "jconv.reports.plan:LayerPlan",
     "jconv.plan(...).forward": "jconv.reports.plan:PassPlan",
     "jconv.explain(...)[i]": "jconv.reports.explain:Convolution",
+    "jconv.explain(...).misses[i]": "jconv.reports.explain:Miss",
     "jconv.tune(...)[i]": "jconv.reports.tune:Tuned",
     "jconv.tune(...)[i].trials[j]": "jconv.reports.tune:Trial",
     "precision.explain(...)[i]": "precision.cast.explain:Row",

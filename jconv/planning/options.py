@@ -54,6 +54,11 @@ def current() -> Options:
     return _context.value
 
 
+def applied(chosen: Options) -> contextlib.AbstractContextManager[None]:
+    """Brings back options that were current once."""
+    return _context(chosen)
+
+
 @contextlib.contextmanager
 def options(
     *,

@@ -107,6 +107,9 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
     spec, arrays = work.spec, dict(zip(work.operands, primals))
     moving = {f"d{name}": t for name, t in zip(work.operands, tangents) if not isinstance(t, ad.Zero)}
+    if "dinput_centre" in moving:
+        shift = moving.pop("dinput_centre") * arrays.get("input_scale", 1)
+        moving["dinput_bias"] = moving.get("dinput_bias", 0) - shift
     out = _bind(fused_p, arrays, work.replace(results=tuple(dict.fromkeys([*work.results, work.gate]))), options)
     saved, gate = {name: arrays.get(name) for name in _SAVED}, {"gate": out[work.gate]}
     linear = work.replace(results=("dy",))

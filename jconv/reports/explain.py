@@ -3,16 +3,17 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jconv import tables
 from jconv.errors import UnsupportedError, by
-from jconv.ir import source, tracing
+from jconv.ir import calls, names, source, tracing
 from jconv.planning.candidates import Request
 from jconv.reports import sites
 from jconv.reports.plan import PassPlan, pass_plans
 from jconv.spec import ConvSpec
+from jconv.transforms.fusion import driver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Convolution:
       rejected: for each other algorithm, why not.
       fused: the steps that its kernel computes, in order, as in `("input_bias", "relu", "conv", "moments")`. Empty if
         it computes the convolution alone.
+      name: the layer's scope, or the path of its weight; empty if it has neither.
     """
 
     op: str
@@ -39,13 +41,35 @@ class Convolution:
     workspace_bytes: int
     rejected: dict[str, str] = dataclasses.field(hash=False)
     fused: tuple[str, ...] = ()
+    name: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """A pattern of the fusion pass that was tried at an op, and did not match.
+
+    Attributes:
+      pattern: its name, such as "prologue".
+      source: `file:line` in the user's code.
+      name: the layer's scope, if it has one.
+      reason: why not.
+    """
+
+    pattern: str
+    source: str
+    name: str
+    reason: str
 
 
 class Explanation(tables.Rows[Convolution]):
-    """A sequence of `Convolution`s that prints as a table."""
+    """A sequence of `Convolution`s that prints as a table, with the fusion pass's `misses` below it."""
 
     header = ("op", "layer", "source", "algorithm", "why")
     summary = ("op", "algorithm", "why")
+
+    def __init__(self, rows: Iterable[Convolution], misses: Iterable[Miss] = ()) -> None:
+        super().__init__(rows)
+        self.misses = tuple(misses)
 
     @functools.cached_property
     def _footnotes(self) -> dict[str, str]:
@@ -54,10 +78,17 @@ class Explanation(tables.Rows[Convolution]):
         return {reason: f"[{i}]" for i, (reason, _) in enumerate(commonest, 1)}
 
     def cells(self, row: Convolution) -> Sequence[str]:
-        return row.op, row.layer, source.shorten(row.source), row.algorithm, self._footnotes[_gist(row)]
+        return row.op, row.layer, _place(row), row.algorithm, self._footnotes[_gist(row)]
 
     def notes(self) -> Sequence[str]:
-        return [f"{mark} {reason}" for reason, mark in self._footnotes.items()] or ["No convolutions."]
+        notes = [f"{mark} {reason}" for reason, mark in self._footnotes.items()] or ["No convolutions."]
+        alike = collections.defaultdict(list)
+        for miss in self.misses:
+            alike[miss.pattern, miss.reason].append(miss)
+        for (pattern, reason), (first, *others) in alike.items():
+            more = f" and {len(others)} more" if others else ""
+            notes.append(f"No {pattern} fused at {_place(first)}{more}: {reason}.")
+        return notes
 
 
 @tracing.takes_no_keywords_for_f
@@ -73,21 +104,29 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
       platform: "cpu", "cuda" or "tpu", to plan for other hardware than the arguments'. It need not be present.
 
     Returns:
-      Rows with `.op`, `.source`, `.algorithm`, `.reason`, `.layer`, `.workspace_bytes`, `.rejected` and `.fused`. They
-      print as a table, or as a summary if there are many.
+      Rows with `.op`, `.source`, `.algorithm`, `.reason`, `.layer`, `.workspace_bytes`, `.rejected`, `.fused` and
+      `.name`. They print as a table, or as a summary if there are many. `.misses` says where each pattern of the fusion
+      pass did not match, and why.
 
     >>> layer = lambda x, w: jconv.conv(x, w, algorithm="matmul")
     >>> [(row.op, row.algorithm) for row in jconv.explain(layer, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))]
     [('forward', 'matmul')]
     """
     plans_for, rows = functools.cache(_plans), []
-    for site in sites.of_call(f, args, platform)[1]:
+    with driver.recording() as misses:
+        program, found = sites.of_call(f, args, platform)
+    layers = names.layer_names(program, [leaf.path for leaf in calls.Call(f, args, {}).leaves()])
+    for site in found:
         passes = site.request.problem.work.passes if site.request else ["forward"]
         for op, plan in zip(passes, plans_for(site.request, site.routed, site.used)):
             layer = "" if site.spec is None else in_brief(site.spec)
             choice = plan.algorithm, plan.reason, layer, plan.workspace_bytes, plan.rejected, plan.fused
-            rows.append(Convolution(op, site.op.source, *choice))
-    return Explanation(rows)
+            rows.append(Convolution(op, site.op.source, *choice, layers[site.op]))
+    return Explanation(rows, (Miss(pattern, op.source, "/".join(op.scopes), why) for pattern, op, why in misses))
+
+
+def _place(row: Convolution | Miss) -> str:
+    return f"{row.name} {source.shorten(row.source)}".strip()
 
 
 def in_brief(spec: ConvSpec) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 
 from jconv.ir.program import Op, Program, Value
 from jconv.transforms.fusion import driver
-from jconv.transforms.fusion.graph import Dtypes
+from jconv.transforms.fusion.graph import Dtypes, Fused
 from precision.cast.painting import Decision, Painting
 
 
@@ -13,7 +13,7 @@ def fused(program: Program, painting: Painting) -> Program:
     """`program` with its patterns fused. The new ops are added to `painting`."""
     result = driver.fuse(program, _Painted(painting))
     for op in result.ops:
-        if isinstance(op, driver.Fused):
+        if isinstance(op, Fused):
             # An elementwise op shares the float32 form of an array with the others, so its gradient is rounded once.
             reads = tuple(painting.is_half(value) and not op.is_elementwise for value in op.inputs)
             painting.choices[op] = Decision("fused", False, reads)

@@ -27,6 +27,7 @@ def operands(case, names):
     x, w = case.operands()
     y = jax.eval_shape(lambda: jconv.conv(x, w, **case.keywords))
     arrays = {
+        "input_centre": random(case.x[-1:], seed=7),
         "input_scale": 1 + 0.5 * random(case.x[-1:], seed=3),
         "input_bias": 1 + np.abs(random(case.x[-1:], seed=4)),  # Positive, so that wrong padding shows.
         "bias": random((case.out,), seed=5),
@@ -48,7 +49,9 @@ def unfused(case, arrays, input_activation=None, activation=None, moments=False)
     term = lambda name, default: jnp.reshape(
         arrays.get(name, default), (-1, *(1,) * len(case.taps) * bool(case.layout))
     )
-    x = activations.resolve("", input_activation)(arrays["x"] * term("input_scale", 1) + term("input_bias", 0))
+    x = activations.resolve("", input_activation)(
+        (arrays["x"] - term("input_centre", 0)) * term("input_scale", 1) + term("input_bias", 0)
+    )
     z = jconv.conv(x, arrays["w"], **case.keywords, algorithm="shifts") + term("bias", 0) + arrays.get("residual", 0)
     y = activations.resolve("", activation)(z)
     by_channel = jnp.moveaxis(y, channel, 0).reshape(case.out, -1)
@@ -69,6 +72,7 @@ def random_fusion(case, seed):
     rng = np.random.default_rng(seed)
     pick = lambda choices: choices[rng.integers(len(choices))]
     names = [name for name in ("input_scale", "input_bias", "bias", "residual") if rng.random() < 0.6]
+    names += ["input_centre"] * ("input_bias" in names and seed % 2)
     # In half precision, rounding would move some sums to the other side of a kink.
     activation = pick([None, *activations.NAMED] if case.dtype == "float32" else SMOOTH)
     return names, dict(input_activation=pick([None, *activations.NAMED]), activation=activation, moments=seed % 3 == 0)
@@ -106,7 +110,7 @@ class ResultsTest(ConvTestCase):
         for channels, k, stride in sample([(64, 3, 1), (144, 3, 2), (64, 7, 1)], 1)
     )
     def test_between_two_batch_norms(self, case):
-        self.check_fused(case, ["input_scale", "input_bias"], input_activation="relu6", moments=True)
+        self.check_fused(case, ["input_centre", "input_scale", "input_bias"], input_activation="relu6", moments=True)
         self.assertEqual(self.taken, [True, True])
 
     @needs_gpu

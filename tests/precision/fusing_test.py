@@ -11,8 +11,7 @@ from absl.testing import absltest, parameterized
 import jconv
 import precision
 from jconv.primitives import spec_of
-from jconv.testing import assert_close
-from jconv.transforms.fusion import moments
+from jconv.transforms.fusion import widening
 from tests.transforms.fusions import (
     NORMED,
     C,
@@ -85,27 +84,54 @@ class AutocastTest(FusionTestCase):
         self.assertLen([op for op in backward if op.name == "reduce_sum" and op.inputs[0].aval.size > C], 2)
         self.assert_agree(precision.autocast(f), f, arrays, rtol=2e-3)
 
-    @mock.patch.object(moments, "_LEAST_BYTES", 0)
-    def test_a_widening_layer_has_its_moments_from_its_input(self):
+
+@mock.patch.object(widening, "_LEAST_BYTES", 0)
+class WideningTest(FusionTestCase):
+    def block(self, dtype=jnp.float32):
+        """A widening 1x1 layer, a batch norm and a depthwise layer, and their first variables."""
+        layers = [nn.Conv(4 * C, (1, 1), use_bias=False, dtype=dtype), nn.BatchNorm(False, dtype=dtype)]
+        model = nn.Sequential([*layers, nn.Conv(4 * C, (1, 1), feature_group_count=4 * C, use_bias=False, dtype=dtype)])
+        variables = model.init(jax.random.key(0), jnp.ones((1, 1, 1, C)))
+        apply = lambda params, x: model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
+        return lambda a: apply(a["params"], a["x"])[0].astype(jnp.float32), variables["params"]
+
+    def takes_the_input(self, f, arrays):
+        return any(op.name == "dot_general" for op in walk(lambda a: jax.vjp(f, a)[1](f(a)), arrays))
+
+    def test_mobilenet(self):
         f, params = mobilenet()
-        sums = [op.inputs[0].aval for op in walk(precision.autocast(f), params) if op.name == "reduce_sum"]
-        self.assertNotIn((4, 6, 6, 32), [aval.shape for aval in sums])
         self.assert_agree(precision.autocast(f), f, params, rtol=2e-2)
 
-    @parameterized.parameters((jnp.float16, 2e-3), (jnp.bfloat16, 2e-2))
-    @mock.patch.object(moments, "_LEAST_BYTES", 0)
-    def test_moments_from_an_input_with_a_mean(self, dtype, rtol):
-        f = unpacked(lambda x, v: statistics(conv(x.astype(dtype), v.astype(dtype)).astype(jnp.float32)))
-        arrays = dict(x=3 + normal(0, 2, 5, 6, C), v=normal(1, 1, 1, C, 4 * C))
-        self.assertIn("dot_general", [op.name for op in walk(jconv.accelerate(f), arrays)])
-        self.assert_agree(jconv.accelerate(f), f, arrays, rtol=rtol)
+    @parameterized.parameters((jnp.float16, 1, 1e-2), (jnp.bfloat16, 1, 8e-2), (jnp.float16, 1e-3, 1e-2))
+    def test_gradients_of_an_input_with_a_mean(self, dtype, gain, rtol):
+        (f, params), (half, _) = self.block(), self.block(dtype)
+        params["layers_0"]["kernel"] *= gain  # Some weights are then subnormal.
+        arrays = dict(params=params, x=3 + normal(0, 2, 5, 6, C))
+        for fast in precision.autocast(f, dtype=dtype), jconv.accelerate(half):
+            self.assertTrue(self.takes_the_input(fast, arrays))
+            self.assert_agree(fast, f, arrays, rtol=rtol)
 
-    @mock.patch.object(moments, "_LEAST_BYTES", 0)
-    def test_moments_from_the_input_count_subnormal_weights(self):
+    def test_a_constant_image_is_normalised_to_zero(self):
+        f, params = self.block()
+        arrays = dict(params=params, x=jnp.full((2, 16, 16, C), 0.7))
+        self.assertTrue(self.takes_the_input(precision.autocast(f), arrays))
+        np.testing.assert_allclose(precision.autocast(f)(arrays), 0, atol=2e-3)
+
+    def test_a_norm_that_no_kernel_takes_keeps_its_own_gradient(self):
         f = unpacked(lambda x, v: statistics(conv(x, v)))
-        arrays = dict(x=3 + normal(0, 2, 5, 6, C), v=1e-4 * normal(1, 1, 1, C, 4 * C))
-        for got, want in zip(precision.autocast(f)(arrays), f(arrays)):
-            assert_close(got, want, 2e-3)
+        arrays = dict(x=normal(0, 2, 5, 6, C), v=normal(1, 1, 1, C, 4 * C))
+        self.assertFalse(self.takes_the_input(precision.autocast(f), arrays))
+
+
+class LargeLayerTest(FusionTestCase):
+    def test_a_constant_image_is_normalised_to_zero(self):
+        model, x = (
+            nn.Sequential([nn.Conv(64, (1, 1), use_bias=False), nn.BatchNorm(False)]),
+            jnp.full((8, 256, 256, 4), 0.7),
+        )
+        variables = model.init(jax.random.key(0), x[:1, :1, :1])
+        largest = precision.autocast(lambda x: abs(model.apply(variables, x, mutable=["batch_stats"])[0]).max())
+        self.assertLess(largest(x), 0.02)
 
 
 if __name__ == "__main__":

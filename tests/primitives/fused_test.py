@@ -14,7 +14,15 @@ from jconv.ops.shared.checks import check_call
 from jconv.reports import sites
 from tests.cases import ConvTestCase, random
 
-SHAPES = dict(x=(4, 5, 6, 8), w=(3, 3, 1, 8), input_scale=(8,), input_bias=(8,), bias=(8,), residual=(4, 5, 6, 8))
+SHAPES = dict(
+    x=(4, 5, 6, 8),
+    w=(3, 3, 1, 8),
+    input_centre=(8,),
+    input_scale=(8,),
+    input_bias=(8,),
+    bias=(8,),
+    residual=(4, 5, 6, 8),
+)
 EVERYTHING = dict(input_activation="silu", activation="gelu", moments=True)
 
 
@@ -30,7 +38,7 @@ def fused(arrays, **steps):
 
 def with_lax(arrays, input_activation=None, activation=None, moments=False):
     x = activations.resolve("", input_activation)(
-        arrays["x"] * arrays.get("input_scale", 1) + arrays.get("input_bias", 0)
+        (arrays["x"] - arrays.get("input_centre", 0)) * arrays.get("input_scale", 1) + arrays.get("input_bias", 0)
     )
     z = lax.conv_general_dilated(x, arrays["w"], (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 8, 1, "highest")
     y = activations.resolve("", activation)(z + arrays.get("bias", 0) + arrays.get("residual", 0))
@@ -59,7 +67,7 @@ class FusedTest(ConvTestCase):
     def test_values_and_gradients(self, names, steps):
         self.assert_agree(lambda f: jax.value_and_grad(loss_of(f)), operands(*names), **steps)
 
-    @parameterized.parameters("w", "input_bias", "bias", "residual")
+    @parameterized.parameters("w", "input_centre", "input_bias", "bias", "residual")
     def test_gradient_by_one_operand(self, name):
         by_one = lambda f: lambda a: jax.grad(lambda value: loss_of(f)(a | {name: value}))(a[name])
         self.assert_agree(by_one, operands(), **EVERYTHING)
@@ -125,6 +133,14 @@ class FusedTest(ConvTestCase):
         only_dw = lambda arrays: jax.grad(loss_of(fused, input_activation="relu"))(arrays)["w"]
         rows = jconv.explain(only_dw, operands("x", "w"))
         self.assertEqual([row.op for row in rows if "nothing uses" not in row.reason], ["filter_grad"])
+
+    @parameterized.parameters(jax.debug_nans, jax.debug_infs)
+    def test_jaxs_debugging_modes_stop_at_a_convolution(self, mode):
+        x, w = jnp.array([[[np.inf], [-np.inf], [0]]]), jnp.ones((2, 1, 1))
+        plain = lambda x: lax.conv_general_dilated(x, w, (1,), "VALID", None, None, ("NWC", "WIO", "NWC"))
+        for f in jconv.accelerate(plain), jax.jit(lambda x: jconv.conv(x, w)), lambda x: jconv.conv(x, w):
+            with mode(True), self.assertRaises(FloatingPointError):
+                f(x)
 
     def test_empty_batch(self):
         arrays = operands("x", "w", "input_bias", "bias")

@@ -1,5 +1,9 @@
 """`freeze`, against the same functions as they were written."""
 
+import functools
+from unittest import mock
+
+import cloudpickle
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -15,6 +19,7 @@ import precision
 from benchmarks import models
 from jconv.ir.program import Program
 from jconv.testing import assert_close
+from jconv.transforms.freeze import pipeline
 from tests.cases import ON_GPU
 from tests.libraries import import_nnx
 from tests.transforms.programs import RewriteTestCase, normal
@@ -137,7 +142,9 @@ class ModelTest(Case):
 
 
 class ScaleTest(Case):
-    @parameterized.parameters((1e-6, False), (1e5, False), (np.array([1, 1e-30, 0, -2], np.float32), True))
+    @parameterized.parameters(
+        (1e-6, False), (1e5, False), (np.float32([1, 1e-30, 1, 1]), False), (np.float32([1, 0.1, 0, -2]), True)
+    )
     def test_a_scale_is_folded_only_if_float16_holds_the_result(self, scale, is_folded):
         w, x = normal(1, 8, 4), normal(0, 3, 8)
         frozen = self.frozen(lambda x: (x @ w) * (lax.rsqrt(jnp.ones(4)) * scale), x, 2e-3, precision.autocast)
@@ -147,6 +154,32 @@ class ScaleTest(Case):
     def test_a_float32_result_keeps_its_range(self, size, scale):
         w = normal(1, 64, 8)
         self.frozen(lambda x: (x @ w) * scale, size * normal(0, 4, 64), 1e-3, precision.autocast)
+
+    @parameterized.parameters(
+        (lambda y: y * jnp.sqrt(1024.0), 80000),
+        (lambda y: jax.nn.relu((y - 1) * lax.rsqrt(jnp.full(4, 2.0**-10))), 79968),
+        (lambda y: jax.nn.silu(y * jnp.sqrt(jnp.full(4, 1024.0)) * -1), 0),
+        (lambda y: y * jnp.sqrt(1024.0) - 79000, 1000),
+    )
+    def test_what_autocast_keeps_in_range_stays_in_range(self, steps, want):
+        x, w = jnp.full((1, 4, 4), 50.0), 50 * np.eye(4, dtype=np.float32)
+        for layer in (
+            lambda x: x @ w,
+            lambda x: jconv.conv(x, w[None]),
+            lambda x: jconv.conv(x, w[:1, None] * 0 + 50, groups=4),
+        ):
+            frozen = jconv.freeze(precision.autocast(lambda x, layer=layer: steps(layer(x))), x)
+            np.testing.assert_allclose(frozen(x), np.full(x.shape, want), rtol=1e-3)
+
+    def test_a_mean_that_would_cancel_is_not_folded(self):
+        x, w, mean, std = (
+            jnp.full((1, 4, 2), 0.7),
+            np.ones((1, 1, 2), np.float32),
+            np.float32([0.7, 0.2]),
+            np.float32([0, 1]),
+        )
+        frozen = jconv.freeze(lambda x: (jconv.conv(x, w, groups=2) - mean) / (std + 1e-8), x)
+        np.testing.assert_allclose(frozen(x), np.broadcast_to([0, 0.5], x.shape), rtol=1e-6)
 
     def test_half_weights_in_a_float32_layer_are_not_rounded_again(self):
         w, s, x = jnp.asarray(normal(1, 1, 8, 4)), normal(2, 4), normal(0, 2, 3, 8)
@@ -213,6 +246,28 @@ class CallTest(Case):
         w[:] = bias[:] = 0
         self.assertIn("fft", names(frozen, x))
         assert_close(frozen(x), np.full((1, 1, 4), 4), 1e-5)
+
+    @parameterized.parameters(lambda f: f, jax.jit, precision.autocast)
+    def test_never_thaws(self, wrap):
+        params = {"w": jnp.eye(2), "bias": np.ones(2, np.float32), "gain": 2.0}
+        looped = lambda x: lax.fori_loop(0, 1, lambda _, x: x * params["gain"], x)
+        f = lambda x: looped(x @ params["w"] + params["bias"]) + np.zeros(x.shape, np.float32)
+        x = jnp.ones((3, 2))
+        frozen = jconv.freeze(wrap(f), x)
+        params["w"], params["bias"][:], params["gain"] = 5 * jnp.eye(2), 7, 3.0
+        self.enter_context(mock.patch.object(pipeline, "_KINDS_KEPT", 1))
+        for use in frozen, precision.autocast(frozen), cloudpickle.loads(cloudpickle.dumps(frozen)):
+            for other in jnp.full((3, 2), 1.0), jnp.ones((1, 2)), jnp.ones((5, 2)), x:
+                np.testing.assert_array_equal(use(other), np.full(other.shape, 4))
+        self.assertTrue(precision.verify(frozen, x, argnums=None).ok)
+
+    def test_a_function_that_has_changed_in_kind_is_not_frozen_again(self):
+        layers = [2 * jnp.eye(2)]
+        frozen = jconv.freeze(lambda x: functools.reduce(jnp.matmul, layers, x), jnp.ones((3, 2)))
+        layers[:] = [jnp.eye(2), 3 * jnp.eye(2)]
+        np.testing.assert_array_equal(frozen(jnp.ones((3, 2))), np.full((3, 2), 2))
+        with self.assertRaisesRegex(ValueError, "f has changed since it was frozen.*call freeze again"):
+            frozen(jnp.ones((4, 2)))
 
     def test_other_shapes_and_arguments_that_are_not_arrays(self):
         w = normal(1, 4, 4)

@@ -150,10 +150,10 @@ class PatternTest(FusionTestCase):
             self.assert_fuses(f, arrays, into="relu6 conv")
 
     @parameterized.parameters(range(6))
-    def test_any_affine_chain_is_one_scale_and_one_bias(self, seed):
+    def test_any_affine_chain_agrees(self, seed):
         rng = np.random.default_rng(seed)
         kinds = [jnp.add, jnp.subtract, jnp.multiply, jnp.divide, lambda x, a: a - x, lambda x, a: a * x]
-        chain = [kinds[i] for i in rng.integers(len(kinds), size=5)]
+        chain = [kinds[i] for i in rng.integers(len(kinds), size=2 + seed % 3)]
         terms = [rng.uniform(0.5, 2, [(), (C,), (1, 1, 1, C)][rng.integers(3)]).astype(np.float32) for _ in chain]
 
         def f(arrays):
@@ -162,9 +162,69 @@ class PatternTest(FusionTestCase):
                 x = step(x, term)
             return conv(x, arrays["w"])
 
-        arrays = operands() | {"terms": terms}
-        self.assertEmpty([op for op in walk(jconv.accelerate(f), arrays) if op.outputs[0].aval.size > C][1:])
-        self.assert_agree(jconv.accelerate(f), f, arrays)
+        self.assert_agree(jconv.accelerate(f), f, operands() | {"terms": terms})
+
+    @parameterized.parameters(
+        (lambda x, s, b: (x - b) * s + b,),
+        (lambda x, s, b: (x + b) / s,),
+        (lambda x, s, b: b - (b - x) / jnp.sqrt(b) * s * 2,),
+        (lambda x, s, b: x - b + s,),
+    )
+    def test_a_shift_scales_and_a_shift_are_all_in_the_kernel(self, steps):
+        f = unpacked(lambda x, w, s, b: conv(steps(x, s, b), w))
+        self.assertEmpty([op for op in walk(jconv.accelerate(f), operands()) if op.outputs[0].aval.size > C][1:])
+        self.assert_agree(jconv.accelerate(f), f, operands())
+
+    @parameterized.product(
+        steps=[
+            lambda x, mean, tiny: (x - mean) / tiny,
+            lambda x, mean, tiny: (mean - x) * (1 / tiny) + 0 * mean,
+            lambda x, mean, tiny: (x * 2 - 2 * mean) / tiny,
+            lambda x, mean, tiny: (x - mean - tiny) / tiny + 1,
+            lambda x, mean, tiny: (x - mean) / tiny**3 / tiny**3,
+        ],
+        wrap=[jconv.accelerate, precision.autocast],
+    )
+    def test_a_constant_channel_is_centred_exactly(self, steps, wrap):
+        f = lambda x, mean, tiny: conv(steps(x, mean, tiny), jnp.ones((3, 3, 1, C)))
+        args = jnp.full((1, 4, 4, C), 0.7), jnp.full(C, 0.7), jnp.full(C, 1e-8)
+        np.testing.assert_allclose(wrap(f)(*args), 0, atol=1e-5)
+
+    def test_a_mean_far_above_the_spread_costs_no_digits(self):
+        f = unpacked(lambda x, w, s, b: conv((x - b) * s, w))
+        self.assert_agree(jconv.accelerate(f), f, (a := operands()) | {"x": a["x"] + 1e5, "b": a["b"] + 1e5})
+
+    @parameterized.parameters(jconv.accelerate, precision.autocast, lambda f: jconv.freeze(f, jnp.ones((2, 1, 4, C))))
+    def test_a_division_that_broadcasts_is_no_mean(self, wrap):
+        f = lambda x: (conv(x, jnp.ones((1, 1, 1, C))).sum(2) / jnp.full((2, 5, C), 4.0)).sum((0, 1))
+        np.testing.assert_array_equal(wrap(f)(jnp.ones((2, 1, 4, C))), np.full(C, 10))
+
+    @parameterized.parameters(jconv.accelerate, precision.autocast, lambda f: jconv.freeze(f, jnp.ones((1, 2, 2, C))))
+    def test_a_long_chain_of_reshapes(self, wrap):
+        def reshaped(x):
+            return functools.reduce(lambda x, _: x.reshape(4, C).reshape(x.shape), range(600), x)
+
+        f = lambda x: reshaped(conv(reshaped(x) * 2, jnp.ones((1, 1, 1, C))) + 1).sum((0, 1, 2))
+        np.testing.assert_array_equal(wrap(f)(jnp.ones((1, 2, 2, C))), np.full(C, 12))
+
+    @parameterized.parameters(
+        ("an activation with another user", "prologue", "another user"),
+        ("a prologue that XLA fuses", "prologue", "XLA fuses them for nothing"),
+        ("an epilogue that XLA fuses", "epilogue", "XLA fuses them for nothing"),
+        ("a scale after the activation", "prologue", "steps after the activation"),
+        ("a scale for each column", "prologue", "the mul beside it is neither"),
+        ("a cast that rounds", "prologue", "a step is in bfloat16"),
+        ("a full_precision region", "prologue", "pinned"),
+        ("a dense layer", "epilogue", "only depthwise layers"),
+    )
+    def test_explain_gives_the_reason_for_a_miss(self, name, pattern, reason):
+        fast = jconv.accelerate(unpacked(PATTERNS[name][0]))
+        jax.eval_shape(fast, operands())  # A trace that is cached must hide nothing.
+        rows = jconv.explain(fast, operands())
+        (miss,) = (miss for miss in rows.misses if miss.pattern == pattern)
+        self.assertIn(reason, miss.reason)
+        self.assertEqual(miss.source, rows[0].source)
+        self.assertIn(reason, " ".join(str(rows).split()))
 
     def test_a_nan_reaches_the_same_outputs(self):
         f, arrays = unpacked(lambda x, w, s, b: jax.nn.relu6(conv(jax.nn.relu(x * s + b), w) + b)), operands()

@@ -1,31 +1,30 @@
 """Prepares a function for inference: whatever depends only on its weights is computed once."""
 
-import dataclasses
+import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 
-from jconv import primitives
-from jconv.algorithms import Device
-from jconv.errors import UnsupportedError
 from jconv.ir import calls, tracing
-from jconv.ir.interpreter import Interpreter, Rule
-from jconv.ir.program import Op, Program, Value
-from jconv.planning import planner
-from jconv.planning.tuning import tuner
-from jconv.primitives.requests import requests
+from jconv.ir.interpreter import Interpreter
+from jconv.ir.program import Program
+from jconv.planning import options
+from jconv.planning.options import Options
 from jconv.transforms.accelerate import Accelerator
-from jconv.transforms.freeze.constants import ConstantReader, Constants, Precomputer, spreads
+from jconv.transforms.freeze import weights
+from jconv.transforms.freeze.constants import Precomputer
+from jconv.transforms.freeze.filters import FilterPreparer
+from jconv.transforms.freeze.flatten import Flattener
 from jconv.transforms.freeze.scales import ScaleFolder
-from jconv.transforms.routing import Router
 from jconv.transforms.unfuse import unfused
 
 _KINDS_KEPT = 32  # Each kind of arguments has its own copy of the weights.
+
+# Each value is a new key to `jit`, whose cached traces would hide that a weight has changed.
+_afresh = jax.make_user_context(None)
 
 
 def freeze(f: tracing.F, *args: Any) -> tracing.F:
@@ -35,7 +34,7 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
     scales are folded into the weights before them. Convolutions are routed and fused, as by `accelerate`.
 
     The result takes `f`'s arguments, and can be jitted and exported. It keeps the weights and the options of this
-    moment for arguments like `args`. Other shapes or dtypes, or another mesh, freeze `f` again when first met.
+    moment. Other shapes or dtypes than those of `args`, or another mesh, are prepared when first met.
 
     Args:
       f: a function or a module that holds its weights. For half precision, pass `precision.autocast(f)`.
@@ -47,30 +46,75 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
     [0.0, 6.0, 12.0, 18.0]
     """
     tracing.check_callable(f)
-    closed = _hidden(f)
+    return _Frozen(f, args, options.current())  # type: ignore[return-value]
 
-    @functools.lru_cache(_KINDS_KEPT)
-    def prepared(skeleton: calls.Skeleton, avals: tuple[Any, ...], mesh: Any) -> Callable[..., calls.Result]:
-        del mesh  # It only keys the cache.
-        jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*avals)
-        program = unfused(Program.from_jaxpr(jaxpr))
-        for stage in _Flattener(), ScaleFolder(), _FilterPreparer(), Accelerator(), Precomputer():
-            jaxpr = jax.make_jaxpr(functools.partial(stage.run, program))(avals)
-            program = Program.from_jaxpr(jaxpr)
-        return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), result.skeleton))
 
-    def prepared_for(call: calls.Call) -> Callable[..., calls.Result]:
-        # A pass that looks inside has settings of its own: `verify` must see `f` without its `autocast`.
-        prepare = prepared.__wrapped__ if tracing.suspended.value else prepared
-        return prepare(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh())
+class _Frozen:
+    def __init__(self, f: Callable[..., Any], args: Any, chosen: Options, frozen: list[Any] | None = None) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._closed, self._options = f, _hidden(f), chosen
+        self._example = jax.tree.map(lambda leaf: _abstract(leaf) if calls.is_array(leaf) else leaf, args)
+        self._first = _Kind.of(calls.Call(self._closed, args, {}))
+        program, skeleton = self._trace(self._first)
+        self._weights = weights.snapshot(program) if frozen is None else frozen
+        self._prepared = self._prepare(self._first) if frozen is not None else self._compile(program, skeleton)
+        self._others: collections.OrderedDict[_Kind, Callable[..., calls.Result]] = collections.OrderedDict()
 
-    @functools.wraps(f, updated=())
-    def frozen(*args: Any, **kwargs: Any) -> Any:
-        call = calls.Call(closed, args, kwargs)
-        return call.finish(prepared_for(call)(*call.arrays))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = calls.Call(self._closed, args, kwargs)
+        return call.finish(self._prepared_for(_Kind.of(call))(*call.arrays))
 
-    prepared_for(calls.Call(closed, args, {}))
-    return frozen  # type: ignore[return-value]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Frozen, (self._f, self._example, self._options, self._weights)
+
+    def _prepared_for(self, kind: "_Kind") -> Callable[..., calls.Result]:
+        if tracing.suspended.value:  # `verify` must see `f` without its `autocast`.
+            return self._prepare(kind)
+        if kind == self._first:
+            return self._prepared
+        prepared = self._others[kind] = self._others.pop(kind) if kind in self._others else self._prepare(kind)
+        if len(self._others) > _KINDS_KEPT:
+            self._others.popitem(last=False)
+        return prepared
+
+    def _prepare(self, kind: "_Kind") -> Callable[..., calls.Result]:
+        def first_call() -> Program:
+            with tracing.suspended(None), jax.sharding.use_abstract_mesh(self._first.mesh):
+                return self._trace(self._first)[0]
+
+        with _afresh(object()):
+            program, skeleton = self._trace(kind)
+            return self._compile(weights.restored(program, self._weights, first_call), skeleton)
+
+    def _trace(self, kind: "_Kind") -> tuple[Program, calls.Skeleton]:
+        with options.applied(self._options):
+            invoke = lambda *arrays: calls.invoke(kind.skeleton, arrays)
+            jaxpr, result = jax.make_jaxpr(invoke, return_shape=True)(*kind.avals)
+        return Program.from_jaxpr(jaxpr), result.skeleton
+
+    def _compile(self, program: Program, skeleton: calls.Skeleton) -> Callable[..., calls.Result]:
+        with options.applied(self._options):
+            program = unfused(program)
+            for stage in Flattener(), ScaleFolder(), FilterPreparer(), Accelerator():
+                program = stage.rewrite(program)
+            jaxpr = jax.make_jaxpr(functools.partial(Precomputer().run, program))([v.aval for v in program.inputs])
+        return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), skeleton))
+
+
+class _Kind(NamedTuple):
+    """All that the program of a call depends on, beside the weights."""
+
+    skeleton: calls.Skeleton
+    avals: tuple[Any, ...]
+    mesh: Any
+
+    @classmethod
+    def of(cls, call: calls.Call) -> "_Kind":
+        return cls(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh())
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((aval := jax.typeof(array)).shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def _hidden(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,93 +134,3 @@ def _hidden(f: Callable[..., Any]) -> Callable[..., Any]:
             ) from error
 
     return closed
-
-
-def _inline(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    return interpreter.run(op.bodies[0].program, args)
-
-
-class _Flattener(Router):
-    """Routes convolutions, and undoes what serves only a backward pass: checkpoints, and the places of some casts."""
-
-    rules: ClassVar[Mapping[str, Rule]] = {**Router.rules, "remat2": _inline}
-
-    def __init__(self) -> None:
-        self._widened: set[Op] = set()
-
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        producers, ops = program.producers(), []
-        for op in program.ops:
-            broadcast = producers.get(op.inputs[0]) if op.name == "convert_element_type" else None
-            if broadcast and spreads(broadcast):
-                cast = Value(broadcast.inputs[0].aval.update(dtype=op.outputs[0].aval.dtype))
-                ops.append(dataclasses.replace(op, inputs=broadcast.inputs, outputs=[cast]))
-                op = dataclasses.replace(broadcast, inputs=[cast], outputs=op.outputs)
-            ops.append(op)
-        program = Program(program.inputs, ops, program.outputs)
-        self._widened |= _scalings_before_widening(program)
-        return super().run(program, args)
-
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        if op in self._widened:
-            return op.bind([jnp.asarray(arg, jnp.float32) for arg in args])
-        return super().apply(op, args)
-
-
-def _scalings_before_widening(program: Program) -> set[Op]:
-    """The negations and constant factors in half whose results are only cast to float32, as at the start of a GELU.
-
-    XLA would cut the GELU there into two kernels, which make five passes over memory instead of two.
-    """
-    found, read_in_half = set(), set(program.outputs)
-    for op in reversed(program.ops):
-        scales = op.name == "neg" or (op.name == "mul" and any(not value.aval.shape for value in op.inputs))
-        dtypes = {value.aval.dtype for value in (*op.inputs, *op.outputs)} if scales else set()
-        if dtypes in ({jnp.dtype(jnp.float16)}, {jnp.dtype(jnp.bfloat16)}) and op.outputs[0] not in read_in_half:
-            found.add(op)
-        elif op.name != "convert_element_type" or op.outputs[0].aval.dtype != jnp.float32:
-            read_in_half.update(op.inputs)
-    return found
-
-
-class _FilterPreparer(ConstantReader):
-    """Brings into the program what lowering would do to each constant filter."""
-
-    def __init__(self) -> None:
-        self._constant: set[Value] = set()
-
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        self._constant |= Constants.of_call(program, args).values
-        return super().run(program, args)
-
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        takes_a_filter = op.eqn.primitive in (primitives.forward_p, primitives.input_grad_p)
-        if not takes_a_filter or op.inputs[1] not in self._constant or op.params["spec"].is_empty:
-            return super().apply(op, args)
-        x, w = args[0], jnp.asarray(args[1]).astype(op.params["spec"].compute_dtype)
-        device = Device.of()
-        (request,) = requests(op.eqn.primitive, [jax.typeof(x), jax.typeof(w)], op.params, device, 1)
-        if request.placement.mesh is not None or not request.is_measurable:
-            return op.bind([x, w])
-        try:
-            tuner.measure_on_a_miss(request)
-            (kernel,) = planner.decide(request).plan.kernels
-        except UnsupportedError:  # It may be meant for export to another platform. If not, lowering will say so.
-            return op.bind([x, w])
-        if not kernel.traits.prepares_filter:
-            return op.bind([x, w])
-        layer = lambda x, w: op.bind([x, w])[0]
-        here = lambda x, w: kernel.run(x, w)[0].astype(op.params["out_dtype"])
-        y = lax.platform_dependent(lax.stop_gradient(x), w, default=layer, **{device.platform: here})
-        return [_with_derivative_of(layer, y, x, w)]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
-    """`y`, which an algorithm made as `layer(x, w)`. Its own ops round, or are kernels, so they give no derivative."""
-    return y
-
-
-@_with_derivative_of.defjvp
-def _layer_jvp(layer: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _with_derivative_of(layer, *primals), layer(tangents[1], primals[2])

@@ -1,6 +1,8 @@
-"""Folds the constant per-channel scales that follow a convolution or a matrix product into its weights."""
+"""Folds the constant per-channel scales that follow a convolution or a matrix product into its weights.
 
-import dataclasses
+A fold is made only where it is safe for any input: the product must not lose digits, or range, that it had before.
+"""
+
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,21 +10,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Program, Value
-from jconv.transforms.freeze.constants import ConstantReader, Constants, needed
-from jconv.transforms.fusion.driver import Fused
-from jconv.transforms.fusion.graph import (
-    Channels,
-    Dtypes,
-    Graph,
-    Step,
-    fits_float32,
-    holds,
-    operands_of,
-    scale_and_bias,
-)
+from jconv.transforms.freeze.constants import ConstantReader, Constants
+from jconv.transforms.fusion import affine, steps
+from jconv.transforms.fusion.graph import VIEWS, Dtypes, Fused, Graph, fits_float32, holds
+from jconv.transforms.fusion.steps import Channels, Step
+
+# A shift before a scale is folded as `y * scale - mean * scale`, whose terms cancel. This much costs a norm's result,
+# which is near 1, five bits at most.
+_MOST_CANCELLED = 32
+_MOST_BIAS = 1024  # In float16. A larger one might bring back into range what the product lost to infinity.
 
 
 class _Product(NamedTuple):
@@ -39,6 +39,7 @@ class _Fold(NamedTuple):
     product: _Product
     w: Value  # As it was before any cast, so that it is rounded only once.
     steps: list[Step]
+    widens: bool  # Whether the product must now give float32, since what was scaled in that may not fit float16.
 
 
 class ScaleFolder(ConstantReader):
@@ -51,18 +52,13 @@ def _folded(program: Program, constants: Constants) -> Program:
     folds = [fold for op in program.ops for p in _products(op) if (fold := _find(graph, constants, p))]
     if not folds:
         return program
-    values = [value for fold in folds for value in (fold.w, *operands_of(fold.steps))]
+    values = [value for fold in folds for value in (fold.w, *steps.operands_of(fold.steps))]
     results = constants.compute(values, lambda arrays: [_weights(fold, dict(zip(values, arrays))) for fold in folds])
     replaced: dict[Op, list[Op]] = {}
-    for (product, _, steps), (w, bias, is_accurate) in zip(folds, results):
-        if np.asarray(is_accurate):
-            inputs = list(product.op.inputs)
-            inputs[product.operand] = Value(jax.typeof(w), w)
-            replaced.update((op, []) for step in steps for op in step.ops)
-            replaced[product.op] = [
-                dataclasses.replace(product.op, inputs=inputs),
-                _add(product, bias, steps[-1].result),
-            ]
+    for fold, (w, bias, is_accurate) in zip(folds, results):
+        if jax.device_get(is_accurate):
+            replaced.update((op, []) for op in steps.ops_of(fold.steps))
+            replaced[fold.product.op] = [_with_weights(fold, Value(jax.typeof(w), w), bias)]
     return Program(program.inputs, [new for op in program.ops for new in replaced.get(op, [op])], program.outputs)
 
 
@@ -94,55 +90,82 @@ def _find(graph: Graph, constants: Constants, product: _Product) -> _Fold | None
         return None
 
     def can_fold(step: Step) -> bool:
-        is_linear = step.kind in ("view", "cast") or (step.kind == "affine" and step.operand in constants.values)
+        is_linear = not step.computes or (step.is_affine and step.operand in constants.values)
         return is_linear and fits_float32(step.result.aval.dtype) and holds(step.result.aval.dtype, product.dtype)
 
-    steps = list(itertools.takewhile(can_fold, graph.after(y, Channels.of(y.aval.shape, product.y_axis))))
-    if not any(step.name in ("mul", "div", "rsub") for step in steps):
+    channels = Channels.of(y.aval.shape, product.y_axis)
+    run = list(itertools.takewhile(can_fold, steps.after(graph, y, channels)))
+    if not any(step.kind == "scale" or step.name == "rsub" for step in run):
         return None
-    # What was scaled in float32 may not fit the float16 that the product writes. A norm's result does.
-    widens = y.aval.dtype == jnp.float16 and steps[-1].result.aval.dtype == jnp.float32
-    if widens and not _normalises(graph, steps):
-        return None
+    widens = y.aval.dtype == jnp.float16 and not _ends_in_float16(graph, run[-1].result)
+    if widens and op.name != "dot_general" and not op.params["spec"].is_plain_product:
+        return None  # cuDNN would take its operands in float32 too, which costs more than the scale.
     cast = graph.producers.get(w)
     is_rounding = cast and cast.name == "convert_element_type" and w.aval.dtype == product.dtype
     if cast and is_rounding and holds(cast.inputs[0].aval.dtype, w.aval.dtype):
         w = cast.inputs[0]
-    return _Fold(product, w, steps)
+    return _Fold(product, w, run, widens)
 
 
-def _normalises(graph: Graph, steps: list[Step]) -> bool:
-    ops, _ = needed(list(graph.producers.values()), operands_of(steps), ())
-    return any(op.name in ("sqrt", "rsqrt") for op in ops)
+def _ends_in_float16(graph: Graph, value: Value) -> bool:
+    """Whether all that is read of `value` is float16, after nothing but ReLUs, residual sums and reshapes."""
+    waiting = [value]
+    for value in waiting:
+        if value.aval.dtype == jnp.float16:
+            continue
+        relus = [s for s in steps.activations(graph, value) if s.source is value and s.name in ("relu", "relu6")]
+        relus = sorted(relus, key=lambda step: len(step.ops))[-1:]  # A ReLU6 may be written around a ReLU.
+        others = set(graph.users[value]).difference(steps.ops_of(relus))
+        if value in graph.returned or not all(map(_keeps_the_range, others)):
+            return False
+        reached = [*(step.result for step in relus), *(op.outputs[0] for op in others)]
+        waiting += [each for each in reached if each not in waiting]
+    return True
 
 
-def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-    """The new weights and bias, and whether their dtypes hold them.
+def _keeps_the_range(op: Op) -> bool:
+    if op.name == "convert_element_type":
+        return fits_float32(op.outputs[0].aval.dtype)
+    is_residual = op.name == "add" and op.inputs[0].aval.shape == op.inputs[1].aval.shape
+    return op.name in VIEWS or (is_residual and all(value.constant is None for value in op.inputs))
 
-    A scale can take weights out of float16's range: ConvNeXt's start at 1e-6. A channel that is negligible beside the
-    largest, as a dead one is, may lose its digits.
-    """
-    _, _, axis, _, dtype = fold.product
+
+def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The new weights and bias, and whether they are as accurate as the steps."""
+    axis, limits = fold.product.w_axis, jnp.finfo(fold.product.dtype)
     w = jnp.asarray(arrays[fold.w], jnp.float32)
+    scale, bias, fits = jnp.ones(w.shape[axis], w.dtype), jnp.zeros(w.shape[axis], w.dtype), jnp.array(True)
+    for step in (step for step in fold.steps if step.is_affine):
+        term = affine.term_of(step, arrays, w.shape[axis])
+        if step.kind == "scale":
+            is_zero = (scale == 0) | (term == 0)
+            scale, bias = (scale * term, bias * term) if step.name == "mul" else (scale / term, bias / term)
+            fits &= jnp.all((jnp.abs(bias) <= _MOST_CANCELLED) & ((scale != 0) | is_zero))
+        else:
+            fits &= jnp.all(jnp.abs(bias) <= _MOST_CANCELLED)
+            scale, bias = (-scale, term - bias) if step.name == "rsub" else (scale, getattr(lax, step.name)(bias, term))
+    # A scale can take a channel's weights out of float16's range: ConvNeXt's start at 1e-6.
     others = [i for i in range(w.ndim) if i != axis]
-    scale, bias = scale_and_bias(fold.steps, arrays, w.shape[axis])
-    exact, limits = w * jnp.expand_dims(scale, others), jnp.finfo(dtype)
-    sizes, eps = jnp.abs(exact).max(others, initial=0), float(limits.eps)
-    largest = sizes.max(initial=0)
-    errors = jnp.minimum(sizes, float(limits.tiny) * eps / 2)  # From underflow, at most.
-    fits = (largest <= float(limits.max)) & jnp.all(errors <= eps * jnp.maximum(sizes, eps * largest))
-    if bias is not None:
-        fits &= jnp.all(jnp.abs(bias) <= float(jnp.finfo(fold.product.op.outputs[0].aval.dtype).max))
-    return exact.astype(dtype), bias, fits
+    before = jnp.abs(w).max(others, initial=0)
+    sizes = before * jnp.abs(scale)
+    keeps_digits = (sizes >= float(limits.tiny) / 2) | (sizes >= before) | (scale == 0)
+    fits &= jnp.all(keeps_digits & (sizes <= float(limits.max)))
+    if limits.dtype == jnp.float16 and not fold.widens:
+        fits &= jnp.all(jnp.abs(bias) <= _MOST_BIAS)
+    return (w * jnp.expand_dims(scale, others)).astype(limits.dtype), bias, fits
 
 
-def _add(product: _Product, bias: jax.Array | None, result: Value) -> Fused:
-    (y,), dtype = product.op.outputs, result.aval.dtype
+def _with_weights(fold: _Fold, w: Value, bias: jax.Array) -> Fused:
+    """The product with new weights, and then the bias, as one op in place of it and its steps."""
+    (op, index, _, y_axis, _), result = fold.product, fold.steps[-1].result.aval
+    inputs = [w if i == index else value for i, value in enumerate(op.inputs)]
+    parameter = "preferred_element_type" if op.name == "dot_general" else "out_dtype"
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
-        out = arrays[y].astype(jnp.promote_types(y.aval.dtype, dtype))
-        if bias is not None:
-            out += jnp.expand_dims(bias.astype(out.dtype), [i for i in range(out.ndim) if i != product.y_axis])
-        return [out.astype(dtype).reshape(result.aval.shape)]
+        (y,) = op.bind([arrays[value] for value in inputs], **({parameter: np.dtype("float32")} if fold.widens else {}))
+        y = y.astype(jnp.promote_types(y.dtype, result.dtype))
+        if any(step.kind == "shift" for step in fold.steps):
+            y += jnp.expand_dims(bias.astype(y.dtype), [i for i in range(y.ndim) if i != y_axis])
+        return [y.astype(result.dtype).reshape(result.shape)]
 
-    return Fused(product.op.eqn, [y], product.op.parent, outputs=[result], compute=compute)
+    return Fused(op.eqn, inputs, op.parent, outputs=[fold.steps[-1].result], compute=compute)

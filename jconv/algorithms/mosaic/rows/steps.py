@@ -35,7 +35,7 @@ class Steps:
             (value,) = cells.values()
             return value
         # Padding comes after the activation, so the copy engine's zeros will not do.
-        return masked(wanted(), _ACTIVATIONS[work.input_activation].apply(self.affine(cells["x"])))
+        return masked(wanted(), _ACTIVATIONS[work.input_activation].apply(self.affine(self.centred(cells["x"]))))
 
     def leave(self, total: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
         """From a finished sum, the values of the task's outputs and the terms of its totals."""
@@ -57,10 +57,14 @@ class Steps:
     def leave_as_dx(self, grad: jax.Array, cells: Cells, wanted: Callable[[], jax.Array | None]) -> Cells:
         if not self.task.work.has_prologue:
             return {"dx": grad}
-        x, scale = cells["x"], self.vectors.get(("input_scale", 0))
+        x, scale = self.centred(cells["x"]), self.vectors.get(("input_scale", 0))
         grad = masked(wanted(), _ACTIVATIONS[self.task.work.input_activation].pull_back(self.affine(x), grad))
         dx = grad if scale is None else lax.mul(grad, scale)
         return {"dx": dx, "dinput_scale": lax.mul(grad, x), "dinput_bias": grad}
+
+    def centred(self, x: jax.Array) -> jax.Array:
+        centre = self.vectors.get(("input_centre", 0))
+        return x if centre is None else lax.sub(x, centre)
 
     def affine(self, x: jax.Array) -> jax.Array:
         scale, bias = self.vectors.get(("input_scale", 0)), self.vectors.get(("input_bias", 0))

@@ -1,0 +1,59 @@
+"""The shifts, scales and activation before a layer go into its kernel."""
+
+from jconv.ir.program import Op, Value
+from jconv.transforms.fusion import affine, steps
+from jconv.transforms.fusion.graph import OPAQUE, Graph, Rewrite
+from jconv.transforms.fusion.layer import ROOTS, Layer
+from jconv.transforms.fusion.pattern import Pattern
+from jconv.transforms.fusion.steps import Channels, Step
+
+
+def _match(graph: Graph, op: Op) -> Rewrite | str | None:
+    """The longest run of them that starts from an array which is in memory, in the compute dtype."""
+    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes), Layer):
+        return layer
+    if layer.work.has_prologue:
+        return None
+    dtype, run, best, why = layer.work.spec.compute_dtype, list[Step](), list[Step](), None
+    for step in steps.before(graph, frozenset([op]), layer.x, layer.x_channels):
+        if why := _why_not_ahead_of(graph, step, run) or steps.why_not_in_kernel(graph, step, dtype):
+            break
+        run.insert(0, step)
+        if step.kind == "view" or not any(step.computes for step in run):
+            continue
+        if graph.dtypes.stored(step.source) != dtype:
+            why = f"its steps start from {graph.dtypes.stored(step.source).name}, which the kernel would round"
+        elif not _is_written(graph, step.source, step.ops, layer.x_channels):
+            why = "its steps follow an elementwise op, with which XLA fuses them for nothing"
+        else:
+            best = run.copy()
+    if best:
+        return Rewrite(layer.extended(graph.dtypes, prologue=best), [op, *steps.ops_of(best)], [op])
+    start, readers = (run[0].source, run[0].ops) if run else (layer.x, frozenset([op]))
+    makers = [graph.producers[start]] if start in graph.producers else []
+    return why or steps.why_none_beyond(graph, makers, bool(makers) and not graph.only_feeds(start, readers))
+
+
+def _why_not_ahead_of(graph: Graph, step: Step, run: list[Step]) -> str | None:
+    if step.kind == "residual":
+        return "its input is a sum of two arrays"
+    if step.kind == "activation" and any(later.computes for later in run):
+        return "there are steps after the activation"
+    return affine.why_not(graph, [step, *run]) if step.is_affine else None
+
+
+def _is_written(graph: Graph, value: Value, readers: frozenset[Op], channels: Channels) -> bool:
+    """Whether `value` is in memory whoever its `readers` are. The layer before can add its own bias."""
+    shifts = 0
+    for step in steps.before(graph, readers, value, channels):
+        shifts += step.kind == "shift"
+        if step.kind not in ("view", "shift") or shifts > 1:
+            return False
+        value, readers = step.source, step.ops
+    maker = graph.producers.get(value)
+    if maker is not None and maker.name in OPAQUE:
+        return True
+    return not shifts and (maker is None or not graph.only_feeds(value, readers))
+
+
+PATTERN = Pattern("prologue", ROOTS, _match)

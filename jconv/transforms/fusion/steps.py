@@ -1,0 +1,145 @@
+"""Reads a graph as chains of steps, each of which treats all the elements of a channel alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jconv.ir.program import Op, Value
+from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32, holds, is_split
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+class Channels(NamedTuple):
+    """A channel axis, told by what no reshape of the other axes changes."""
+
+    extent: Any
+    stride: Any
+
+    @classmethod
+    def of(cls, shape: Sequence[Any], axis: int) -> Channels:
+        return cls(shape[axis], math.prod(shape[axis + 1 :]))
+
+    def axis(self, value: Value) -> int | None:
+        shape = value.aval.shape
+        return next((axis for axis in range(len(shape)) if Channels.of(shape, axis) == self), None)
+
+
+class Step(NamedTuple):
+    """`result` from `source`. `name` is an op's or an activation's, and `operand` is the op's other one."""
+
+    kind: Literal["view", "cast", "shift", "scale", "residual", "activation"]
+    name: str
+    source: Value
+    result: Value
+    ops: frozenset[Op]
+    operand: Value | None = None
+
+    @property
+    def computes(self) -> bool:
+        return self.kind not in ("view", "cast")
+
+    @property
+    def is_affine(self) -> bool:
+        return self.kind in ("shift", "scale")
+
+
+def before(graph: Graph, readers: frozenset[Op], value: Value, channels: Channels) -> Iterator[Step]:
+    """The steps that lead to an operand of `readers`, last first, as long as nothing else reads their results."""
+    while value in graph.producers and graph.only_feeds(value, readers):
+        producer = graph.producers[value]
+        steps = [*activations(graph, value), *(as_step(graph, producer, v, channels) for v in producer.inputs)]
+        if (step := next((step for step in steps if step and step.result is value), None)) is None:
+            return
+        yield step
+        value, readers = step.source, step.ops
+
+
+def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:
+    """The steps that follow `value`, as long as nothing else reads their sources."""
+    while graph.users[value]:
+        steps = [*activations(graph, value), as_step(graph, graph.users[value][0], value, channels)]
+        fits = (step for step in steps if step and step.source is value and graph.only_feeds(value, step.ops))
+        if (step := next(fits, None)) is None:
+            return
+        yield step
+        value = step.result
+
+
+def activations(graph: Graph, value: Value) -> Iterator[Step]:
+    """Those that start or end at `value`, and whose intermediates nothing else reads."""
+    for (name, source, ops), result in graph.activations[value]:
+        inner = (each for op in ops for each in op.outputs if each is not result)
+        if all(map(graph.is_free, ops)) and all(graph.only_feeds(each, ops) for each in inner):
+            yield Step("activation", name, source, result, ops)
+
+
+def as_step(graph: Graph, op: Op, source: Value, channels: Channels) -> Step | None:
+    """`op` as a step from one of its operands."""
+    if op.name not in (*VIEWS, *_ARITHMETIC, "convert_element_type") or not graph.is_free(op):
+        return None
+    (result,), ops = op.outputs, frozenset([op])
+    floats = all(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in (source, result))
+    axis = channels.axis(result)
+    if not floats or axis is None or channels.axis(source) is None or source.aval.size != result.aval.size:
+        return None
+    if op.name in VIEWS:
+        moves = op.params.get("dimensions") if op.name == "reshape" else op.params.get("broadcast_dimensions")
+        plain = list(moves or ()) == sorted(moves or ()) and not is_split(source) and not is_split(result)
+        return Step("view", op.name, source, result, ops) if plain else None
+    if source.aval.sharding != result.aval.sharding:
+        return None
+    if op.name == "convert_element_type":
+        return Step("cast", op.name, source, result, ops)
+    is_first = op.inputs[0] is source
+    other = op.inputs[is_first]
+    if other is source or source.aval.dtype != result.aval.dtype:
+        return None
+    if (operand := _per_channel(graph, other, axis)) is not None and (is_first or op.name != "div"):
+        name = op.name if is_first or op.name != "sub" else "rsub"
+        return Step("scale" if op.name in ("mul", "div") else "shift", name, source, result, ops, operand)
+    if op.name == "add" and other.aval.shape == result.aval.shape and other.aval.sharding == result.aval.sharding:
+        return Step("residual", op.name, source, result, ops, graph.before_widening(other))
+    return None
+
+
+def _per_channel(graph: Graph, value: Value, axis: int) -> Value | None:
+    """`value`, or what it is a broadcast of, if that has one number or one for each channel."""
+    while any(extent != 1 for i, extent in enumerate(value.aval.shape) if i != axis):
+        op = graph.producers.get(value)
+        if op is None or op.name != "broadcast_in_dim":
+            return None
+        axes = list(op.params["broadcast_dimensions"])
+        value, axis = op.inputs[0], axes.index(axis) if axis in axes else -1
+    return None if is_split(value) else value
+
+
+def why_not_in_kernel(graph: Graph, step: Step, dtype: np.dtype) -> str | None:
+    """A kernel computes a step in float32. A cast to a coarser dtype than the kernel's own is meant to round."""
+    stored = [graph.dtypes.stored(value) for value in (step.source, step.result)]
+    unfit = [each.name for each in stored if not (fits_float32(each) and holds(each, dtype))]
+    return f"a step is in {unfit[0]}, and the layer in {dtype.name}" if unfit else None
+
+
+def why_none_beyond(graph: Graph, neighbours: Sequence[Op], is_shared: bool) -> str:
+    """Why a chain ends at a value, given the ops on its far side."""
+    if is_shared:
+        return "an intermediate has another user, so it is written anyway"
+    if not neighbours:
+        return "no op lies on that side"
+    if graph.dtypes.is_pinned(neighbours[0]):
+        return f"the {neighbours[0].name} beside it is pinned"
+    return f"the {neighbours[0].name} beside it is neither a named activation nor one number for each channel"
+
+
+def operands_of(steps: Iterable[Step]) -> list[Value]:
+    return [step.operand for step in steps if step.operand is not None]
+
+
+def ops_of(steps: Iterable[Step]) -> list[Op]:
+    return [op for step in steps for op in step.ops]
