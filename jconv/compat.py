@@ -114,8 +114,10 @@ def expansion(eqn: Any) -> Any:
     expand = lambda *args: held.out_tree.flatten_up_to(held.expand(*held.in_tree.unflatten(args)))
     try:
         with eqn.ctx.manager, source_info_util.reset_name_stack():
-            return jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
-    except (NotImplementedError, NameError):  # The second is for a named axis that is bound further out.
+            mesh = jax.sharding.get_abstract_mesh()
+            axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+            return jax.make_jaxpr(expand, axis_env=axes)(*(atom.aval for atom in eqn.invars))
+    except (NotImplementedError, NameError):  # The second is for the name of a `vmap` further out.
         return None
 
 

@@ -11,6 +11,7 @@ import json
 import os
 import pathlib
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -203,10 +204,13 @@ def _known_names() -> frozenset[str]:
 
 def _is_a_primitive(name: str) -> bool:
     """JAX exports only some of its primitives and has no registry. The slower searches are for the few others."""
-    if name in _known_names():
-        return True
-    alive = (each for each in gc.get_objects() if issubclass(type(each), core.Primitive))
-    return any(getattr(each, "name", None) == name for each in alive) or name in _names_in_jaxs_source()
+    return name in _known_names() or name in _names_in_memory(len(sys.modules)) or name in _names_in_jaxs_source()
+
+
+@functools.lru_cache(1)
+def _names_in_memory(_modules: int) -> frozenset[str]:
+    """Searched again only once more has been imported."""
+    return frozenset(getattr(each, "name", "") for each in gc.get_objects() if issubclass(type(each), core.Primitive))
 
 
 @functools.cache

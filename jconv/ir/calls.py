@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jconv import errors
 
@@ -23,7 +24,7 @@ from jconv import errors
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref | core.Token)
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -144,7 +145,8 @@ class Call:
     def warn_of_hidden_arrays(self) -> None:
         """An argument that equals only itself is traced once, so arrays that are later put in it go unseen."""
         for leaf in jax.tree.leaves(self._tree[1:]):
-            if type(leaf).__hash__ is object.__hash__ and _holds_arrays(getattr(leaf, "__dict__", None), depth=4):
+            is_opaque = type(leaf).__hash__ is object.__hash__ and not is_array(leaf)
+            if is_opaque and _holds_arrays(getattr(leaf, "__dict__", None), depth=4):
                 errors.warn(
                     f"the {type(leaf).__name__} among the arguments is no pytree, so its arrays are read once, as "
                     "constants; if they change, register it as a pytree or pass them as arguments"

@@ -94,6 +94,10 @@ def _mapped(wrap):
     return lambda f: lambda x, w: jax.vmap(wrap(f), (0, None))(x[:, None], w)[:, 0]
 
 
+def _sharded_custom_vjp(f):
+    return WRAPPERS["shard_map"](WRAPPERS["custom_vjp"](lambda x, w: lax.pmean(f(x, w), "data")))
+
+
 def _named(f):
     policy = jax.checkpoint_policies.save_only_these_names("h")
     return jax.checkpoint(lambda x, w: f(checkpoint_name(f(x, w), "h"), w), policy=policy)
@@ -125,6 +129,7 @@ CALLS = {
     "batched_custom_vjp3": (_mapped(WRAPPERS["custom_vjp"]), _reverse, "jax_custom_vjp3"),
     "scanned_custom_vjp3": (lambda f: WRAPPERS["scan"](WRAPPERS["custom_vjp"](f)), _reverse, "jax_custom_vjp3"),
     "recomputed_custom_vjp3": (lambda f: jax.checkpoint(WRAPPERS["custom_vjp"](f)), _reverse, "jax_custom_vjp3"),
+    "sharded_custom_vjp3": (_sharded_custom_vjp, _reverse, "jax_custom_vjp3"),
     "optimised_remat3": (_optimised_remat, _reverse, "jax_custom_vjp3"),
     "custom_jvp3": (WRAPPERS["custom_jvp"], _reverse, "jax_custom_jvp3"),
 }

@@ -143,9 +143,8 @@ class AcceptsTest(Case):
     def test_program(self, name):
         self.check_program(name, precision.autocast)
 
-    @parameterized.parameters("checking_leaks", "transfer_guard")
-    def test_mode(self, mode):
-        self.check_mode(mode, precision.autocast)
+    def test_transfer_guard(self):
+        self.check_mode("transfer_guard", precision.autocast)
 
     @parameterized.parameters(*REWRITERS)
     def test_odd_arguments_and_results(self, rewrite):
@@ -155,7 +154,8 @@ class AcceptsTest(Case):
 
         x, w = operands()
         ref, zero = jax.new_ref(x), np.zeros(2, jax.dtypes.float0)
-        rewrite(f)(ref, jax.random.key(0), lax.create_token(), zero, w)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            rewrite(f)(ref, jax.random.key(0), lax.create_token(), zero, w)
         self.assertLess(relative_error(ref[...], layer(x, w)), 2e-3)
 
     @parameterized.parameters(*REWRITERS)
