@@ -13,6 +13,9 @@ from jconv.algorithms import Problem, Traits
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.work import ROLE_OF, Arrays
 
+Launch = Callable[..., list[jax.Array]]
+"""Runs a kernel on its operands, as `Kernel.run` does."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -80,8 +83,8 @@ class Plan:
         times: list[Any] = [kernel.traits.expected_us(kernel.problem, kernel.config) for kernel in self.kernels]
         return None if None in times else sum(times) + (0 if self.is_whole else _steps_us(self.problem))
 
-    def run(self, *operands: jax.Array, launch: Callable[..., list[jax.Array]] = Kernel.run) -> list[jax.Array]:
-        """From the work's operands to its results. `launch(kernel, *operands)` runs a kernel."""
+    def run(self, *operands: jax.Array, launch: Launch = Kernel.run) -> list[jax.Array]:
+        """From the work's operands to its results."""
 
         def run_kernels(arrays: Arrays) -> Arrays:
             results: dict[str, jax.Array] = {}

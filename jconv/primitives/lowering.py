@@ -11,8 +11,9 @@ from jax.interpreters import mlir
 from jconv import compat, promotion
 from jconv.algorithms import Device
 from jconv.planning import planner
+from jconv.planning.plans import Kernel
 from jconv.planning.tuning import tuner
-from jconv.primitives import sharding
+from jconv.primitives import sharding, stored
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
 
@@ -32,7 +33,9 @@ def _lower(
     (request,) = asked
     if not module.lowering_parameters.for_export:
         tuner.measure_on_a_miss(request)
-    program = sharding.on_shards(planner.decide(request).plan, request.placement, spec, count)
+    # An export needs kernels in a form that later versions of JAX can load.
+    launch = Kernel.run if module.lowering_parameters.for_export else stored.run
+    program = sharding.on_shards(planner.decide(request).plan, launch, request.placement, spec, count)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
         return [sharding.pinned(result.astype(a.dtype), a) for result, a in zip(program(*arrays), ctx.avals_out)]

@@ -17,7 +17,7 @@ from jconv import compat
 from jconv.layout import Role
 from jconv.planning import placement
 from jconv.planning.placement import Placement
-from jconv.planning.plans import Kernel, Plan
+from jconv.planning.plans import Kernel, Launch, Plan
 from jconv.spec import ROLES, ConvSpec, Pass
 from jconv.work import ROLE_OF
 
@@ -120,7 +120,9 @@ def pinned(array: jax.Array, aval: Any) -> jax.Array:
     return lax.with_sharding_constraint(array, NamedSharding(_automatic(mesh), aval.sharding.spec))
 
 
-def on_shards(plan: Plan, where: Placement, spec: ConvSpec, device_count: int) -> Callable[..., list[jax.Array]]:
+def on_shards(
+    plan: Plan, run: Launch, where: Placement, spec: ConvSpec, device_count: int
+) -> Callable[..., list[jax.Array]]:
     """Within `untyped`, a plan for one device's shard as a function of whole operands. `spec` is over all devices."""
     # XLA splits an ungrouped convolution by whichever axis is really sharded, where we could only guess.
     guessed = where.mesh is not None and bool(where.mesh.auto_axes) and spec.groups == 1
@@ -128,7 +130,7 @@ def on_shards(plan: Plan, where: Placement, spec: ConvSpec, device_count: int) -
     def launch(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
         if kernel.traits.is_xlas_own and (guessed or where.obstacle):
             return _partitioned_by_xla(kernel, spec, device_count)(*operands)
-        return _mapped(kernel, where, spec)(*operands)
+        return _mapped(kernel, where, spec, run)(*operands)
 
     return functools.partial(plan.run, launch=launch)
 
@@ -153,16 +155,18 @@ def _partitioned_by_xla(kernel: Kernel, spec: ConvSpec, device_count: int) -> Ca
     return lambda *operands: posed(spec=spec).run(*map(whole_in_space, ROLES[problem.pass_name], operands))
 
 
-def _mapped(kernel: Kernel, where: Placement, spec: ConvSpec) -> Callable[..., list[jax.Array]]:
+def _mapped(
+    kernel: Kernel, where: Placement, spec: ConvSpec, run: Launch = Kernel.run
+) -> Callable[..., list[jax.Array]]:
     """Splits activations by batch. Any other array is whole on each device, or summed over them."""
     if where.mesh is None:
-        return kernel.run
+        return functools.partial(run, kernel)
     work = kernel.problem.work
     is_whole = lambda name: ROLE_OF.get(name, "w") == "w"
     partition = lambda name: PartitionSpec() if is_whole(name) else where.partition(spec, ROLE_OF[name])
 
     def on_one_device(*arrays: jax.Array) -> list[jax.Array]:
-        return [lax.psum(a, where.batch_axes) if is_whole(n) else a for n, a in zip(work.results, kernel.run(*arrays))]
+        return [lax.psum(a, where.batch_axes) if is_whole(n) else a for n, a in zip(work.results, run(kernel, *arrays))]
 
     return jax.shard_map(
         on_one_device,

@@ -11,8 +11,8 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import activations, compat, primitives, testing
-from jconv.algorithms.mosaic import rows
 from jconv.ops.shared.checks import check_call
+from jconv.primitives import sharding
 from tests.algorithms.pallas_rows_test import ROWS, needs_gpu, random_layers, random_ranking, structs
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample
 
@@ -81,13 +81,13 @@ def random_fusion(case, seed):
 @contextlib.contextmanager
 def recording_fused_kernels():
     """Yields a True for each fused primitive that kernels take as it is lowered."""
-    taken, real = [], rows.run
+    taken, real = [], sharding.on_shards
 
-    def spy(problem, *args):
-        taken.extend([True] * problem.work.is_fused)
-        return real(problem, *args)
+    def spy(plan, *args):
+        taken.extend(True for kernel in plan.kernels if kernel.problem.work.is_fused)
+        return real(plan, *args)
 
-    with mock.patch.object(rows, "run", spy):
+    with mock.patch.object(sharding, "on_shards", spy):
         yield taken
 
 

@@ -77,7 +77,7 @@ def structs(case):
 def random_ranking(seed):
     """Stands in for the cost model, so that every kind of tiling is run, not only the fast ones."""
 
-    def ranked(task):
+    def best(task, count):
         rng, shapes = np.random.default_rng(seed), list(search.block_shapes(task))
         shapes = [tiling for tiling in shapes if ON_GPU or math.prod(tiling.grid) <= 4] or shapes
         if not shapes:
@@ -90,7 +90,7 @@ def random_ranking(seed):
         joint = task.sums_per_link == 2
         return [(3.0 if joint and seed % 2 else 1.0, config)]
 
-    return mock.patch.object(search, "ranked", ranked)
+    return mock.patch.object(search, "best", best)
 
 
 def lower_for_cuda(case, **options):

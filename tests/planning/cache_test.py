@@ -16,7 +16,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jconv
-from jconv import versions
+from jconv import store, versions
 from jconv.algorithms import Device, Problem
 from jconv.planning import candidates, options, planner
 from jconv.planning.tuning import cache
@@ -156,7 +156,7 @@ class CacheTest(fakes.FakeKernelTestCase):
             **{f"time {value}": with_time(value) for value in (-1, float("nan"), None, "fast", 10**400)},
         }
         for name, damage in damages.items():
-            cache._warn_once.cache_clear()
+            store.warn_once.cache_clear()
             path.write_bytes(damage(entry))
             with self.subTest(name), self.assertLogs("absl", "WARNING") as logs:
                 self.assertEqual(self.forward_plan().config, Tile(1))

@@ -1,26 +1,22 @@
 """The measurements that tuning leaves on disk: one JSON file for each problem, card and set of library versions.
 
-A file is replaced in one step, so readers need no lock, and a writer that is killed damages nothing. A file holds only
-times. What runs is always a candidate that an algorithm offers now, so no file can cause a wrong result.
+A file holds only times. What runs is always a plan that is on offer now, so no file can cause a wrong result.
 """
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import math
 import os
 import pathlib
 import sys
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from absl import logging
 
-from jconv import algorithms, errors, versions
+from jconv import algorithms, errors, store, versions
 from jconv.algorithms import Problem
 from jconv.planning.options import Options
 from jconv.planning.plans import Plan
@@ -83,7 +79,7 @@ def read(problem: Problem, options: Options) -> Timings:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        _warn_once(f"Ignoring the tuning cache's entry {path} ({errors.gist(error)}); jconv.tune will replace it.")
+        store.warn_once(f"Ignoring the tuning cache's entry {path} ({errors.gist(error)}); jconv.tune will replace it.")
         return {}
 
 
@@ -101,25 +97,18 @@ def write(problem: Problem, options: Options, timings: Timings) -> None:
     """Adds to the problem's entry."""
     described = key(problem)
     path = folder(options) / _file_name(described)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _sole_writer(path.parent), draft.open("x", encoding="utf-8") as file:
+        with _sole_writer(path.parent):
             entry = {"format": FORMAT, "key": described, "timings": encode({**read(problem, options), **timings})}
-            file.write(json.dumps(entry, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            os.replace(draft, path)
+            store.write_whole(path, f"{json.dumps(entry, indent=1)}\n".encode())
         _unwritten.pop(path, None)
     except OSError as error:
         _unwritten[path] = {**read(problem, options), **timings}
-        _warn_once(
+        store.warn_once(
             f"Cannot write the tuning cache in {path.parent} ({error.strerror}), so the results last only as long as "
             "this process; set JCONV_CACHE_DIR or options(cache_dir=) to a writable folder."
         )
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 @contextlib.contextmanager
@@ -157,8 +146,3 @@ def decode(records: Any) -> Timings:
 def _file_name(described: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     return f"v{FORMAT}-{digest[:32]}.json"
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.warning("%s", message)

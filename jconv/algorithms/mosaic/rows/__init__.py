@@ -100,7 +100,7 @@ def _ranked(problem: Problem) -> dict[Config | FusedConfig, float]:
     """The expected microseconds of the best configs. The best of each division comes first."""
     timed = []
     for tasks in _divisions(problem):
-        for rank, kernels in enumerate(zip(*(search.ranked(task)[:_TUNING_CANDIDATES] for task in tasks))):
+        for rank, kernels in enumerate(zip(*(search.best(task, _TUNING_CANDIDATES) for task in tasks))):
             times, chosen = zip(*kernels)
             timed.append((rank > 0, sum(times), FusedConfig(chosen) if problem.work.is_fused else chosen[0]))
     return {config: us for _, us, config in sorted(timed, key=lambda entry: entry[:2])[:_TUNING_CANDIDATES]}

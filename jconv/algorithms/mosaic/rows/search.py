@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from jconv import store
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.rows import cost
 from jconv.algorithms.mosaic.rows.task import Task
@@ -17,6 +18,12 @@ _MAX_STRIDE = 2**20  # A block's coordinates are int32 multiples of it.
 
 
 @functools.lru_cache(1024)
+def best(task: Task, count: int) -> list[tuple[float, Config]]:
+    """The first of `ranked`."""
+    found = store.remembered([task, count], lambda: [(us, dataclasses.asdict(c)) for us, c in ranked(task)[:count]])
+    return [(us, Config(**fields | {"tile": tuple(fields["tile"])})) for us, fields in found]
+
+
 def ranked(task: Task) -> list[tuple[float, Config]]:
     """Each shape of block with its best share of the work, and its expected time in microseconds."""
     found = []

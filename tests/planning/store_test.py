@@ -1,0 +1,125 @@
+"""What is kept beside JAX's compilation cache, for a quick restart."""
+
+import concurrent.futures
+import errno
+import gzip
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import jax
+import pytest
+from absl.testing import absltest, parameterized
+
+import jconv
+from jconv import store
+from tests import cases
+from tests.project.files import ROOT
+
+# Prints the lowered program, how many kernels and searches went into it, and on a GPU its error.
+START = """
+import hashlib, sys
+from unittest import mock
+import jax, jconv, numpy as np
+from jconv.algorithms.mosaic import rows
+
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+x, w = np.random.default_rng(0).normal(size=(2, 2, 6, 128)).astype("float32")
+w = w[:, :1]
+spy = lambda module, name: mock.patch.object(module, name, wraps=getattr(module, name))
+with spy(rows, "run") as run, spy(rows.search, "ranked") as search:
+    layer = jax.jit(lambda x, w: jconv.conv(x, w, groups=128, algorithm="pallas_rows"))
+    lowered = layer.trace(x, w).lower(lowering_platforms=("cuda",))
+assert "mosaic_gpu" in lowered.as_text()
+print(hashlib.sha256(lowered.as_text().encode()).hexdigest(), run.call_count, search.call_count)
+if jax.default_backend() == "gpu":
+    jconv.testing.assert_close(lowered.compile()(x, w), jconv.testing.conv(x, w, groups=128), 1e-5)
+"""
+
+
+class StoreTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.cache = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.configure("jax_compilation_cache_dir", str(self.cache))
+        self.configure("jax_enable_compilation_cache", True)
+        self.derive = mock.Mock(return_value=["lowered", 1])
+
+    def configure(self, name, value):
+        self.addCleanup(jax.config.update, name, getattr(jax.config, name))
+        jax.config.update(name, value)
+
+    def files(self):
+        return [path for path in self.cache.rglob("*") if path.is_file()]
+
+    @pytest.mark.every_jax
+    def test_a_restart_lowers_no_kernel_and_gives_the_same_program(self):
+        command, env = (
+            [sys.executable, "-c", START, self.cache],
+            os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+        )
+        cold, warm = (subprocess.check_output(command, cwd=ROOT, env=env, text=True).split() for _ in range(2))
+        self.assertEqual(cold[1:], ["1", "1"])
+        self.assertEqual(warm, [cold[0], "0", "0"])
+
+    @pytest.mark.every_jax
+    def test_a_stored_kernel_is_lowered_inside_each_shard(self):
+        case = cases.depthwise((4, 6, 128), (2,))
+        layer = jax.jit(lambda x, w: jconv.conv(x, w, **case.keywords, algorithm="pallas_rows"))
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+            operands = jax.device_put(case.operands(), (jax.P("data"), jax.P()))
+            text = layer.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+        self.assertRegex(text, r"call @stored_kernel\w*\(.*tensor<2x6x128xf32>")
+
+    def test_an_entry_serves_only_its_own_key_and_source(self):
+        for key in 1, 1, 2:
+            self.assertEqual(store.remembered(key, self.derive), ["lowered", 1])
+        self.assertEqual(self.derive.call_count, 2)
+        with mock.patch.object(store, "_versions", return_value=("edited",)):
+            store.remembered(1, self.derive)
+        self.assertEqual(self.derive.call_count, 3)
+
+    @parameterized.parameters(
+        ("jax_compilation_cache_dir", None),
+        ("jax_compilation_cache_dir", "gs://bucket"),
+        ("jax_enable_compilation_cache", False),
+    )
+    def test_nothing_is_kept_without_jaxs_cache_on_a_disk(self, name, value):
+        self.configure(name, value)
+        store.remembered(1, self.derive), store.remembered(1, self.derive)
+        self.assertEqual((self.derive.call_count, self.files()), (2, []))
+
+    @parameterized.parameters(
+        lambda _: b"",
+        lambda content: content[:-9],
+        lambda content: content[:30] + bytes([content[30] ^ 4]) + content[31:],
+        lambda _: gzip.compress(b'{"another": 1}'),
+        lambda _: gzip.compress(b"[]"),
+    )
+    def test_a_damaged_entry_is_replaced_with_a_warning(self, damage):
+        store.remembered(1, self.derive)
+        (path,) = self.files()
+        path.write_bytes(damage(path.read_bytes()))
+        with self.assertLogs("absl", "WARNING"):
+            self.assertEqual(store.remembered(1, self.derive), ["lowered", 1])
+        store.remembered(1, self.derive)
+        self.assertEqual(self.derive.call_count, 2)
+
+    def test_a_read_only_folder_costs_only_time(self):
+        with mock.patch.object(os, "replace", side_effect=OSError(errno.EROFS, "Read-only")), self.assertLogs("absl"):
+            self.assertEqual(store.remembered(1, self.derive), ["lowered", 1])
+        self.assertEmpty(self.files())
+
+    def test_writers_at_once_leave_whole_entries(self):
+        value = list(range(10_000))
+        with concurrent.futures.ThreadPoolExecutor(8) as pool, self.assertNoLogs("absl"):
+            found = list(pool.map(lambda i: store.remembered(i // 8, lambda: value), range(64)))
+        self.assertEqual(found, [value] * 64)
+        self.assertLen(self.files(), 8)
+
+
+if __name__ == "__main__":
+    absltest.main()
