@@ -1,5 +1,6 @@
 """Launches a kernel from its lowered form in `jconv.store`. Tracing and lowering kernels is most of a warm start."""
 
+import importlib
 import os
 from typing import Any
 
@@ -27,6 +28,8 @@ def run(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
         or not store.folder()
     ):
         return kernel.run(*operands)
+    # Importing it tells XLA where the kernels' runtime is, and defines the settings below.
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
 
     def lower() -> Any:
