@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from jconv.ir.program import Op, Program
-from jconv.transforms.fusion import batch_norm, epilogue, prologue, widening
+from jconv.transforms.fusion import batch_norm, epilogue, prologue, statistics, widening
 from jconv.transforms.fusion.graph import Dtypes, Graph
 
 PATTERNS = (
@@ -19,6 +19,7 @@ PATTERNS = (
     batch_norm.PATTERN,
     epilogue.PATTERN,
     widening.PATTERN,
+    statistics.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
 

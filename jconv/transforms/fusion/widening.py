@@ -14,6 +14,7 @@ from jax import lax
 from jconv.ir.program import Op, Value
 from jconv.rounding import round_operand
 from jconv.spec import ConvSpec
+from jconv.transforms.fusion import statistics
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite, is_split
 from jconv.transforms.fusion.layer import ROOTS, FusedLayer, Layer
 from jconv.transforms.fusion.moments import moments_of
@@ -51,8 +52,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _moments(spec: ConvSpec, y: jax.Array, x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    y, axes = y.astype(jnp.float32), range(y.ndim - 1)
-    return y.sum(axes), jnp.square(y).sum(axes)
+    return statistics.sums(y)
 
 
 @_moments.defjvp
