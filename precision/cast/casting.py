@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv import primitives
 from jconv.ir import spellings
 from jconv.ir.interpreter import Interpreter, Rule, located
 from jconv.ir.program import Op, Program, Value
-from jconv.ops import lax_conv
 from jconv.rounding import FULL_PRECISION_SCOPE
-from jconv.transforms.products import MATRIX_PRODUCTS, PRODUCTS, factors
+from jconv.transforms import products
+from jconv.transforms.products import PRODUCTS, at_highest_precision, factors
 from jconv.transforms.routing import Router
 from jconv.transforms.unfuse import unfused
 from precision.cast import erfc, painted_dtypes, rematerialisation, repeats
@@ -92,7 +91,7 @@ class Caster(Router):
             return self._in_float32(op, args)
         if op.name in PRODUCTS:
             out_dtypes = [self._half if self._painting.is_half(value) else jnp.float32 for value in op.outputs]
-            return _HALF_PRODUCTS.get(op.name, _jconv_product)(op, args, self._half, out_dtypes)
+            return products.in_half(op, args, self._half, out_dtypes)
         if op.name == "convert_element_type":
             return args
         if repeats.may_repeat(op):
@@ -140,7 +139,7 @@ class Caster(Router):
         if choice.half and not self._painting.computes_in_half(op):
             return False
         # jconv rounds a filter itself, and then sums and returns its gradient in float32.
-        is_filter = op.name in _FILTER_OPERANDS and index in _FILTER_OPERANDS[op.name]
+        is_filter = op.name in products.FILTER_OPERANDS and index in products.FILTER_OPERANDS[op.name]
         return choice.reads[index] and not (is_filter and value not in self._painting.activations)
 
     def _operand(self, arrays: dict[Held, Any], op: Op, index: int) -> Any:
@@ -172,47 +171,8 @@ class Caster(Router):
         return list(dict.fromkeys(found))
 
 
-_FILTER_OPERANDS = {
-    "conv_general_dilated": (1,),
-    primitives.forward_p.name: (1,),
-    primitives.input_grad_p.name: (1,),
-    primitives.tangent_p.name: (1, 3),
-    primitives.both_grads_p.name: (1,),
-}
-
-
-def _dot(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
-    return op.bind(args, precision=None, preferred_element_type=jnp.dtype(out_dtypes[0]))
-
-
-def _lax_convolution(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
-    params = op.params | {"precision": None, "preferred_element_type": None}
-    return [lax_conv.route(args[0], args[1], params, compute_dtype=half, out_dtype=out_dtypes[0])]
-
-
-def _jconv_product(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[Any]) -> Sequence[Any]:
-    spec = op.params["spec"].replace(compute_dtype=half, precision=lax.Precision.DEFAULT)
-    if "out_dtype" in op.params:
-        return op.bind(args, spec=spec, out_dtype=jnp.dtype(out_dtypes[0]))
-    # Both gradients at once, each of which has its operand's dtype.
-    return op.bind([*map(_cast, args[:2], out_dtypes), *args[2:]], spec=spec)
-
-
-_HALF_PRODUCTS = dict.fromkeys(MATRIX_PRODUCTS, _dot) | {"conv_general_dilated": _lax_convolution}
-
-
-def at_highest_precision(op: Op) -> dict[str, Any]:
-    """The parameters that keep a float32 product from being computed in TF32, as NVIDIA cards do by default."""
-    if "spec" in op.params:
-        return {"spec": op.params["spec"].replace(precision=lax.Precision.HIGHEST)}
-    return {"precision": (lax.Precision.HIGHEST,) * 2}
-
-
 def _exact_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    changes = at_highest_precision(op) if all(map(is_float32, factors(op))) else {}
-    if op.name == "conv_general_dilated":
-        return [lax_conv.route(args[0], args[1], op.params | changes)]
-    return op.bind(args, **changes)
+    return products.routed(op, args, **at_highest_precision(op) if all(map(is_float32, factors(op))) else {})
 
 
 class Exact(Router):
