@@ -20,6 +20,8 @@ from jconv.reports.plan import plan
 from jconv.reports.tune import tune
 from jconv.transforms.accelerate import accelerate
 from jconv.transforms.freeze.pipeline import freeze
+from jconv.transforms.routing import products_saveable
+from jconv.transforms.to_lax import to_lax
 
 __all__ = [
     "Quantized",
@@ -45,10 +47,12 @@ __all__ = [
     "options",
     "per_sample_conv",
     "plan",
+    "products_saveable",
     "propagate_mask",
     "quantize",
     "quantized_conv",
     "testing",
     "to_blocked",
+    "to_lax",
     "tune",
 ]

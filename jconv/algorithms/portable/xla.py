@@ -4,8 +4,6 @@ Both gradients are JAX's transposes of the forward pass, because that is the for
 backward kernels.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from jax import lax
 from jconv.algorithms.portable import compact
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.rounding import round_to
-from jconv.spec import ConvSpec
+from jconv.spec import ROLES, ConvSpec, Pass
 
 # Each call to cuDNN cuts the CUDA graph that XLA makes of a step. In a network of many short layers, the host then
 # takes longer to launch the pieces than the card takes to run them.
@@ -67,19 +65,21 @@ def run(problem: Problem, config: None, a: jax.Array, b: jax.Array) -> jax.Array
         spec, b = spec.replace(flip=False), lax.optimization_barrier(lax.rev(b, spec.layout.w[2:]))
     if problem.pass_name == "filter_grad" and problem.device.platform == "cuda" and has_fast_depthwise_kernel(spec):
         spec, a, b = _larger_than_the_filter(spec, a, b)
-    forward = functools.partial(_forward, spec)
-    if problem.pass_name == "forward":
-        return forward(a, b).astype(problem.out_dtype)
-    result = jax.ShapeDtypeStruct(problem.out_shape, dtype)
-    if problem.pass_name == "input_grad":
-        (out,) = jax.linear_transpose(lambda x: forward(x, b), result)(a)
-    else:
-        (out,) = jax.linear_transpose(lambda w: forward(a, w), result)(b)
+    out = convolve(problem.pass_name, spec, a, b)
     return (
         round_to(out, spec.compute_dtype, problem.out_dtype)
         if _rounds_result(problem)
         else out.astype(problem.out_dtype)
     )
+
+
+def convolve(pass_name: Pass, spec: ConvSpec, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A pass as one lax convolution, in its operands' dtype."""
+    if pass_name == "forward":
+        return _forward(spec, a, b)
+    linear = (lambda x: _forward(spec, x, b)) if pass_name == "input_grad" else (lambda w: _forward(spec, a, w))
+    result = jax.ShapeDtypeStruct(spec.shape(ROLES[pass_name][2]), a.dtype)
+    return jax.linear_transpose(linear, result)(a if pass_name == "input_grad" else b)[0]
 
 
 def has_fast_depthwise_kernel(spec: ConvSpec) -> bool:
