@@ -8,7 +8,10 @@ PINS ?=
 MARKS ?= not long and not pretrained
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 WANTED = --editable ".[$*$(CUDA)]" $(PINS)
+# uv installs no bytecode. If Python wrote none either, every import of JAX would take three times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 # JAX's CUDA build where there is an NVIDIA card. CUDA 13 needs driver 580 and compute capability 7.5.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
@@ -51,8 +54,8 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jconv needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# uv takes seconds where pip takes minutes. It does not read pip's settings, so behind a mirror it may need pip after all.
+# uv takes seconds where pip takes minutes. It does not read pip's settings, so behind a mirror pip may be needed.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing jconv[$*$(CUDA)] into $(VENV). This happens once."
-	@{ $(PIP_INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python $(WANTED); } || $(PIP_INSTALL) $(WANTED)
+	@{ $(PIP_INSTALL) uv && $(UV_INSTALL) $(WANTED); } || $(PIP_INSTALL) $(WANTED)
 	@touch $@

@@ -53,6 +53,12 @@ class LayersTest(absltest.TestCase):
         report = self.lint(copy).stdout
         self.assertEmpty([planted for i, planted in enumerate(FORBIDDEN) if f"planted_{i}_" not in report])
 
+    def test_the_architecture_page_lists_these_layers(self):
+        (layers,) = (each["layers"] for each in PROJECT["tool"]["importlinter"]["contracts"] if "containers" in each)
+        packages = [f"jconv.{name}" for name in layers if name != "testing" and ":" not in name]
+        section = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("## Layers")[1].split("\n## ")[0]
+        self.assertEqual(re.findall(r"^\| `([\w.]+)` \|", section, re.MULTILINE), ["precision", *packages])
+
 
 def imported():
     """The full name of all that the packages import, inside functions too. import-linter sees only a library's name."""
