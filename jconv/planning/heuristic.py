@@ -12,7 +12,7 @@ _FALLBACKS = ("xla", "shifts", "matmul")
 # Products per input cell from which bands beat direct sums, and from which transforms beat bands.
 _CPU_PRODUCTS = (100, 200)
 _GPU_PRODUCTS = (81, 200)
-_GPU_HALF_PRODUCTS = (81, 1000)
+_GPU_HALF_PRODUCTS = (27, 1000)
 
 
 def ranking(problem: Problem) -> list[str]:
@@ -51,16 +51,15 @@ def _on_gpu(problem: Problem) -> list[str]:
     spec = problem.spec
     if spec.is_dense:
         return ["matmul", "xla"] if xla.launch_us(problem) else ["xla", "matmul"]
-    if large := _for_large_filters(problem, _GPU_HALF_PRODUCTS if spec.compute_dtype.itemsize == 2 else _GPU_PRODUCTS):
-        return large
     if xla.has_fast_depthwise_kernel(spec):
         # Of those, only the 7x7 filter gradient has no float32 version.
         missing = problem.pass_name == "filter_grad" and spec.taps == (7, 7) and problem.out_dtype.itemsize > 2
         return ["shifts" if missing else "xla"]
+    large = _for_large_filters(problem, _GPU_HALF_PRODUCTS if spec.compute_dtype.itemsize == 2 else _GPU_PRODUCTS)
     # cuDNN's general kernel loses to slices, unless they are many. Its filter gradient does only in 1-D or dilated.
     if problem.pass_name != "filter_grad":
-        return ["shifts" if problem.products_per_cell <= 64 else "xla"]
-    return ["shifts" if math.prod(spec.taps) <= 32 and (spec.rank == 1 or max(spec.dilation) > 1) else "xla"]
+        return [*large, "shifts" if problem.products_per_cell <= 64 else "xla"]
+    return [*large, "shifts" if math.prod(spec.taps) <= 32 and (spec.rank == 1 or max(spec.dilation) > 1) else "xla"]
 
 
 _RULES = {"cpu": _on_cpu, "cuda": _on_gpu}

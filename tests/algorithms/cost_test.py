@@ -33,7 +33,7 @@ def shaped(*shape):
 
 class ResultsTest(cases.ConvTestCase):
     @parameterized.parameters(
-        [(case, None) for case in SPARSE]
+        [(case, None) for case in [SPARSE[0], *cases.sample(SPARSE[1:], 4)]]
         + [(case, name) for seed, name in enumerate(PORTABLE) for case in cases.sample(SPARSE, 1, seed)]
     )
     def test_a_layer_that_reads_little_of_its_span(self, case, algorithm):

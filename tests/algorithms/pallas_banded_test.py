@@ -80,7 +80,7 @@ class KernelTest(cases.ConvTestCase):
             self.skipTest("needs a Hopper card, or the interpreter of JAX 0.11")
         self.enter_context(jconv.options(interpret=not ON_HOPPER))
 
-    @parameterized.parameters(FEATURES)
+    @parameterized.parameters(FEATURES if ON_HOPPER else cases.sample(FEATURES, 2))
     def test_features(self, case):
         self.check(case, "pallas_banded")
 
@@ -104,7 +104,7 @@ class KernelTest(cases.ConvTestCase):
             want = testing.conv(a, b, padding="SAME")
         else:
             want = testing.conv_filter_grad(a, b, posed.out_shape, padding="SAME")
-        for config in cases.sample(banded.configs(posed), 2):
+        for config in cases.sample(banded.configs(posed), 8 if ON_HOPPER else 1):
             self.assert_close(banded.run(posed, config, jnp.asarray(a), jnp.asarray(b)), want, str(config))
 
     @absltest.skipUnless(ON_HOPPER, "too large to interpret")

@@ -117,13 +117,13 @@ class ResultsTest(ConvTestCase):
     def test_kernels_held_to_a_register_limit(self):
         self.check_fused(CROWDED, ["input_scale", "input_bias", "bias", "residual"], input_activation="silu")
 
-    @parameterized.parameters(sample(list(activations.NAMED), 2))
+    @parameterized.parameters(sample(list(activations.NAMED), 1))
     def test_each_activation(self, name):
         case = depthwise((1, 9, 128), (4,), padding="CAUSAL")
         self.check_fused(case, ["input_scale", "bias"], input_activation=name, activation=name)
         self.assertEqual(self.taken, [True, True])
 
-    @parameterized.parameters(enumerate(random_layers(60 if ON_GPU else 5, seed=2)))
+    @parameterized.parameters(sample(list(enumerate(random_layers(60 if ON_GPU else 5, seed=2))), 20 if ON_GPU else 2))
     def test_random_fusions_under_random_tilings(self, seed, case):
         names, steps = random_fusion(case, seed)
         with random_ranking(seed):

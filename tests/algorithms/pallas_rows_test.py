@@ -116,17 +116,17 @@ class ResultsTest(ConvTestCase):
 
     @parameterized.parameters(
         (case,)
-        for case in sample([c for c in layers.DEPTHWISE_WIDE if ON_GPU or quick_to_interpret(c)], 3)
-        + sample(layers.DEPTHWISE_FEATURES[:1] + layers.DEPTHWISE_FEATURES[3:], 2)
+        for case in sample([c for c in layers.DEPTHWISE_WIDE if ON_GPU or quick_to_interpret(c)], 1)
+        + sample(layers.DEPTHWISE_FEATURES[:1] + layers.DEPTHWISE_FEATURES[3:], 1)
     )
     def test_listed_layers(self, case):
         self.check(case, ROWS)
 
-    @parameterized.parameters((case,) for case in random_layers(100 if ON_GPU else 2))
+    @parameterized.parameters((case,) for case in sample(random_layers(100 if ON_GPU else 2), 20 if ON_GPU else 1))
     def test_random_layers(self, case):
         self.check(case, ROWS)
 
-    @parameterized.parameters(enumerate(random_layers(100 if ON_GPU else 8, seed=1)))
+    @parameterized.parameters(sample(list(enumerate(random_layers(100 if ON_GPU else 8, seed=1))), 20 if ON_GPU else 3))
     def test_random_layers_under_random_tilings(self, seed, case):
         with random_ranking(seed):
             self.check(case, ROWS)

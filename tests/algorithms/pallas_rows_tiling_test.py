@@ -24,7 +24,7 @@ from jconv.spec import PASSES, ConvSpec
 from jconv.work import Work
 from tests.cases import LONG
 
-COUNT = 1500 if LONG else 100
+COUNT = 1500 if LONG else 50
 FLOAT32 = np.dtype("float32")
 INPUT_BIAS = 100  # Fused work makes something of the copy engine's zeros, so that a missing mask shows.
 

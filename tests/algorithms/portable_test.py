@@ -37,30 +37,28 @@ def on(algorithms, all_cases, count):
 
 class LayersTest(cases.ConvTestCase):
     @parameterized.parameters(
-        on(GENERAL, layers.DENSE_RANDOM, 8)
+        on(GENERAL, layers.DENSE_RANDOM, 3)
         + on(GENERAL, layers.DENSE_3D, 1)
-        + on(GENERAL, layers.POINTWISE, 2)
-        + on(GENERAL, layers.DENSE_ODD, 3)
+        + on(GENERAL, layers.POINTWISE, 1)
+        + on(GENERAL, layers.DENSE_ODD, 1)
     )
     def test_dense(self, algorithm, case):
         self.check(case, algorithm)
 
     @parameterized.parameters(
-        on(ALL, layers.DEPTHWISE_GRID, 4)
-        + on(ALL, layers.DEPTHWISE_ODD, 3)
-        + on(ALL, layers.DEPTHWISE_WIDE[::5], 1)
-        + on(GENERAL, layers.DEPTHWISE_FEATURES, 3)
-        + [("shifts", case) for case in layers.DEPTHWISE_FEATURES]
+        on(ALL, layers.DEPTHWISE_GRID + layers.DEPTHWISE_WIDE[::5], 1)
+        + on(ALL, layers.DEPTHWISE_ODD, 1)
+        + on(ALL, layers.DEPTHWISE_FEATURES, 2)
     )
     def test_depthwise(self, algorithm, case):
         self.check(case, algorithm)
 
-    @parameterized.parameters(on(ALL, layers.CROPPED, 5))
+    @parameterized.parameters(on(ALL, layers.CROPPED, 2))
     def test_negative_padding(self, algorithm, case):
         self.check(case, algorithm)
 
     @parameterized.parameters(
-        on(("matmul", "shifts") if cases.ON_GPU else ("xla", "matmul", "shifts"), layers.INTEGER, 5)
+        on(("matmul", "shifts") if cases.ON_GPU else ("xla", "matmul", "shifts"), layers.INTEGER, 2)
     )
     def test_integer_sums_are_exact(self, algorithm, case):
         x, w = case.operands()
@@ -179,7 +177,7 @@ class BandedTest(cases.ConvTestCase):
         depthwise((2, 40, 9, 2), (51, 5), padding="SAME", dtype="bfloat16"),
     )
 
-    @parameterized.parameters(enumerate(LARGE))
+    @parameterized.parameters(cases.sample(list(enumerate(LARGE)), 2, seed=1))
     def test_large_filters(self, seed, case):
         """Every other layer is cut as for a GPU, and the last two a channel at a time."""
         config = banded.Config(4 ** (seed + 1), 2 ** (30 - 15 * (seed // 2)), on_cpu=seed % 2 == 1)

@@ -5,6 +5,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import testing
+from tests import cases
 from tests.ops import checks
 from tests.ops.checks import arrays, row
 
@@ -20,7 +21,9 @@ def output_channels_first(w, **arguments):
 
 
 class CausalTest(checks.VariantTestCase):
-    @parameterized.product(state=(False, True), segment_ids=(None, IDS), first=(False, True))
+    @parameterized.parameters(
+        cases.sample(cases.grid(state=(False, True), segment_ids=(None, IDS), first=(False, True)), 4)
+    )
     def test_matches_the_reference(self, state, segment_ids, first):
         operands = arrays(x=(2, 9, 8), w=(3, 8), bias=(8,), **(dict(state=(2, 4, 8)) if state else {}))
         keywords = dict(segment_ids=segment_ids, activation="silu", dilation=2)

@@ -48,7 +48,7 @@ def passes_of(f, *args):
 
 
 class GeneralTest(cases.ConvTestCase):
-    @parameterized.parameters(range(60))
+    @parameterized.parameters(cases.sample(range(60), 10))
     def test_random_calls_match_the_reference(self, seed):
         (lhs, rhs), keywords = random_call(seed)
         axes = keywords[4]

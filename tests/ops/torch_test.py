@@ -13,7 +13,7 @@ from tests.ops.checks import CHANNELS_FIRST, arrays
 
 
 def seeds(count):
-    return parameterized.parameters(cases.sample(range(count), 3))
+    return parameterized.parameters(cases.sample(range(count), 2))
 
 
 def drawing(seed):

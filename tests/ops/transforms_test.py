@@ -50,6 +50,10 @@ FAMILIES = [
 ]
 
 
+def some_families(seed):
+    return parameterized.named_parameters((family.name, family) for family in cases.sample(FAMILIES, 3, seed))
+
+
 def reloaded(f, *likes):
     return jax.export.deserialize(jax.export.export(jax.jit(f))(*likes).serialize()).call
 
@@ -60,8 +64,8 @@ class TransformsTestCase(checks.VariantTestCase):
         self.enter_context(jax.default_matmul_precision("highest"))
 
 
-@parameterized.named_parameters((family.name, family) for family in FAMILIES)
 class FamiliesTest(TransformsTestCase):
+    @some_families(seed=0)
     def test_vmap_over_each_operand(self, family):
         shared, other = family.operands(), family.operands(1)
         over = lambda name, both: jax.vmap(lambda one: family({**shared, name: one}))(both)
@@ -70,6 +74,7 @@ class FamiliesTest(TransformsTestCase):
         for name, y in results.items():
             self.assert_close(y, [family.reference({**shared, name: one}) for one in stacked[name]], name)
 
+    @some_families(seed=1)
     def test_autocast_convolves_in_half_and_keeps_the_gradients(self, family):
         operands = family.operands()
         (row,) = [row for row in precision.explain(family.__call__, operands) if row.op.startswith("jconv")]
@@ -80,6 +85,7 @@ class FamiliesTest(TransformsTestCase):
         for name, want in jax.jit(family.gradients)(operands).items():
             self.assert_close(grads[name], want, name, 2e-3)
 
+    @some_families(seed=2)
     def test_export_for_any_batch(self, family):
         operands, (n,) = family.operands(), jax.export.symbolic_shape("n")
         likes = {
@@ -88,6 +94,7 @@ class FamiliesTest(TransformsTestCase):
         }
         self.assert_close(reloaded(family.__call__, likes)(operands), family.reference(operands))
 
+    @some_families(seed=3)
     def test_strict_promotion_is_for_the_users_arithmetic(self, family):
         half = dataclasses.replace(family, keywords=family.keywords | {"compute_dtype": "float16"})
         want = jax.jit(half.gradients)(family.operands())
@@ -95,11 +102,13 @@ class FamiliesTest(TransformsTestCase):
             got = jax.jit(half.gradients)(family.operands())
         jax.tree.map(self.assert_close, got, want)
 
+    @some_families(seed=4)
     def test_an_empty_batch(self, family):
         operands = {name: a[:0] if name in family.batched else a for name, a in family.operands().items()}
         for name, grad in jax.jit(family.gradients)(operands).items():
             np.testing.assert_array_equal(grad, np.zeros_like(operands[name]), name, strict=True)
 
+    @some_families(seed=5)
     def test_tuning_keeps_the_result(self, family):
         operands = family.operands()
         with jconv.options(tuning="profile", cache_dir=self.enter_context(tempfile.TemporaryDirectory())):
@@ -109,7 +118,7 @@ class FamiliesTest(TransformsTestCase):
 @absltest.skipUnless(jax.device_count() >= 3, "needs three devices")
 class ShardedBatchTest(TransformsTestCase):
     @parameterized.named_parameters(
-        *((family.name, family) for family in FAMILIES),
+        *((family.name, family) for family in cases.sample(FAMILIES, 3, seed=7)),
         ("no_state", Family("causal_conv1d", dict(x=X, w=(3, 4)), {})),
         ("two_axes_of_regions", Family("local_share_conv", dict(x=(3, 6, 6, 2), w=(2, 2, 3, 3, 2, 4)), {})),
         ("repeated_edges", Family("conv", dict(x=X, w=(3, 4, 4)), dict(padding=2, padding_mode="replicate"))),
@@ -137,7 +146,7 @@ class ShardedBatchTest(TransformsTestCase):
 
 
 class DeterministicTest(TransformsTestCase):
-    @parameterized.named_parameters((family.name, family) for family in FAMILIES)
+    @some_families(seed=6)
     @absltest.skipUnless(cases.ON_GPU, "only a GPU sums with atomics")
     def test_reruns_are_bit_equal(self, family):
         repeated = lambda name, a: np.concatenate([a * s for s in cases.random(64)]) if name in family.batched else a

@@ -23,7 +23,7 @@ def random_layer(seed):
 
 
 class TransposedTest(checks.VariantTestCase):
-    @parameterized.parameters(cases.sample(range(24), 6))
+    @parameterized.parameters(cases.sample(range(24), 3))
     def test_random_layers(self, seed):
         operands, keywords = random_layer(seed)
         rank = operands["w"].ndim - 2

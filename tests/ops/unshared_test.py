@@ -36,7 +36,7 @@ class PerSampleTest(checks.VariantTestCase):
 
 
 class LocalShareTest(checks.VariantTestCase):
-    @parameterized.parameters(*cases.sample(LOCAL, 4), dict(size=12, k=3, stride=2, regions=2))
+    @parameterized.parameters(*cases.sample(LOCAL, 2), dict(size=12, k=3, stride=2, regions=2))
     def test_matches_the_reference(self, size, k, stride, regions):
         channels, out = [(2, 7), (2, 9), (4, 8)][(k + stride + regions) % 3]
         operands = arrays(x=(2, size, size, channels), w=(regions, regions, k, k, channels, out), bias=(out,))

@@ -35,6 +35,8 @@ class HeuristicTest(parameterized.TestCase):
         (H100, layer((13, 13), inputs=1, groups=1), "xla"),
         (A100, layer((31, 31)), "banded"),
         (A100, layer((4,)), "shifts"),
+        (A100, layer((31,)), "banded"),
+        (A100, layer((7, 7), dilation=3), "banded"),
         (A100, layer((3, 3), dilation=6), "shifts"),
         (Device("cuda"), layer((31, 31)), "banded"),
         (Device("tpu"), layer((3, 3)), "xla"),
