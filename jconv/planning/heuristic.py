@@ -10,7 +10,7 @@ from jconv.algorithms.portable import xla
 _FALLBACKS = ("xla", "shifts", "matmul")
 
 # Products per input cell from which bands beat direct sums, and from which transforms beat bands.
-_CPU_PRODUCTS = (100, 200)
+_CPU_PRODUCTS = (150, 200)
 _GPU_PRODUCTS = (81, 200)
 _GPU_HALF_PRODUCTS = (27, 1000)
 

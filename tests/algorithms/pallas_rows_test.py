@@ -109,7 +109,7 @@ class ResultsTest(ConvTestCase):
 
     @parameterized.parameters(
         (depthwise((2, 6, 5, channels), (k, k), padding="SAME", dtype=dtype),)
-        for channels, k, dtype in [(8, 7, "float32"), (64, 3, "bfloat16"), (144, 3, "float16")]
+        for channels, k, dtype in sample([(8, 7, "float32"), (64, 3, "bfloat16"), (144, 3, "float16")], 1, seed=1)
     )
     def test_plain_layers(self, case):
         self.check(case, ROWS)

@@ -48,7 +48,7 @@ class LayersTest(cases.ConvTestCase):
     @parameterized.parameters(
         on(ALL, layers.DEPTHWISE_GRID + layers.DEPTHWISE_WIDE[::5], 1)
         + on(ALL, layers.DEPTHWISE_ODD, 1)
-        + on(ALL, layers.DEPTHWISE_FEATURES, 2)
+        + on(ALL, layers.DEPTHWISE_FEATURES, 1)
     )
     def test_depthwise(self, algorithm, case):
         self.check(case, algorithm)

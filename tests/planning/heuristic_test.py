@@ -59,7 +59,7 @@ class HeuristicTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (CPU, layer((31, 31)), "fft"),
-        (CPU, layer((11, 11)), "banded"),
+        (CPU, layer((13, 13)), "banded"),
         (A100, layer((31, 31), dtype="float32"), "fft"),
         (A100, layer((31, 31)), "banded"),
         (A100, layer((4097,)), "fft"),

@@ -37,10 +37,13 @@ def why_not(problem: Problem) -> str | None:
 
 @compact.planned
 def configs(problem: Problem) -> list[Config]:
-    if problem.device.platform == "cpu":
-        return [Config(balance, _CPU_STEP_BYTES, on_cpu=True) for balance in (32, 8, 128)]
-    usual = 256 if problem.spec.compute_dtype.itemsize == 2 else 64
-    return [Config(balance, _STEP_BYTES, on_cpu=False) for balance in (usual, usual // 4, usual * 4)]
+    on_cpu = problem.device.platform == "cpu"
+    usual = 32 if on_cpu else 256 if problem.spec.compute_dtype.itemsize == 2 else 64
+    by_tiles: dict[tuple[bands.Axis, ...], Config] = {}
+    for balance in (usual, usual // 4, usual * 4):
+        config = Config(balance, _CPU_STEP_BYTES if on_cpu else _STEP_BYTES, on_cpu)
+        by_tiles.setdefault(bands.cut(_plain(problem.spec), config), config)
+    return list(by_tiles.values())
 
 
 @compact.planned
