@@ -313,8 +313,8 @@ def _is_off_scale(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> ja
             )
         if not isinstance(bias.zero_point, jax.core.Tracer):
             return False
-    have, zero = (call.place(role, "bias", jnp.broadcast_to(field, bias.shape)) for field in bias[1:])
-    return ~jnp.isclose(have, scale, rtol=1e-5, atol=0) | (zero != 0)
+    own, zero = (call.place(role, "bias", jnp.broadcast_to(field, bias.shape)) for field in bias[1:])
+    return ~jnp.isclose(own, scale, rtol=1e-5, atol=0) | (zero != 0)
 
 
 def _scale_that_holds(real: jax.Array, scale: Any) -> jax.Array:
