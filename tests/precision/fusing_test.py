@@ -58,6 +58,13 @@ class AutocastTest(FusionTestCase):
         f, arrays = unpacked(lambda x, w: conv(x - 1e4, w)), operands()
         self.assert_fuses(f, arrays | {"x": arrays["x"] + 1e4}, into=[], wrap=precision.autocast, rtol=2e-3)
 
+    def test_a_constant_channel_between_two_layers_is_centred_exactly(self):
+        w, mean = jnp.ones((1, 1, 1, C)), jnp.full(C, -3.3)
+        f = precision.autocast(lambda x, mean, std: conv((conv(x, w) - mean) / (std + 1e-8), w))
+        args = jnp.broadcast_to(mean, (1, 2, 2, C)), mean, jnp.zeros(C)
+        self.assertEqual(fused(f, *args), ["input_scale input_bias conv"])
+        np.testing.assert_array_equal(f(*args), 0)
+
     def test_a_float32_output_is_not_rounded_after_its_bias(self):
         f, arrays = unpacked(lambda x, w, b: conv(x, w) + b), operands()
         arrays["b"] = 3e4 * arrays["b"]

@@ -1,6 +1,8 @@
 """`freeze`, against the same functions as they were written."""
 
 import functools
+import gc
+import weakref
 from unittest import mock
 
 import cloudpickle
@@ -171,6 +173,26 @@ class ScaleTest(Case):
             frozen = jconv.freeze(precision.autocast(lambda x, layer=layer: steps(layer(x))), x)
             np.testing.assert_allclose(frozen(x), np.full(x.shape, want), rtol=1e-3)
 
+    @parameterized.parameters(lambda x: x, jax.nn.relu6)
+    def test_a_residual_may_bring_a_scaled_product_back_into_range(self, activation):
+        w, identity = 500 * np.eye(4, dtype=np.float32), np.eye(4, dtype=np.float32)
+        f = lambda x, r: ((activation(x) @ w) * jnp.sqrt(1024.0) + r) @ identity
+        x, r = jnp.full((2, 4), 5.0), jnp.full((2, 4), -79000.0)
+        np.testing.assert_array_equal(jconv.freeze(precision.autocast(f), x, r)(x, r), 1000)
+
+    def test_a_scale_before_a_residual_is_folded_if_the_input_is_bounded(self):
+        w, x = normal(1, 4, 4), normal(0, 3, 4)
+        f = lambda x: ((jax.nn.relu6(h := x @ w) @ w) * jnp.sqrt(9.0) + h) @ w
+        self.assertNotIn("mul", names(self.frozen(f, x, 3e-3, precision.autocast), x))
+
+    def test_a_small_weight_that_meets_a_large_input_keeps_its_digits(self):
+        w, x = np.float32([[1.1e-4, 1.1e-4], [1.1, 1.1]]), jnp.array([[1e4, 0], [2e4, 1]])
+        self.frozen(lambda x: (x @ w) * jnp.sqrt(1e-8), x, 1e-3, precision.autocast)
+
+    def test_weights_that_cancel_exactly_in_half_still_do(self):
+        w, x = np.float32([[1, 1], [2, 2], [-3, -3]]), jnp.full((2, 3), 1000.0)
+        np.testing.assert_array_equal(jconv.freeze(precision.autocast(lambda x: (x @ w) * jnp.sqrt(0.1)), x)(x), 0)
+
     def test_a_mean_that_would_cancel_is_not_folded(self):
         x, w, mean, std = (
             jnp.full((1, 4, 2), 0.7),
@@ -268,6 +290,48 @@ class CallTest(Case):
         np.testing.assert_array_equal(frozen(jnp.ones((3, 2))), np.full((3, 2), 2))
         with self.assertRaisesRegex(ValueError, "f has changed since it was frozen.*call freeze again"):
             frozen(jnp.ones((4, 2)))
+
+    @parameterized.parameters(
+        lambda state: state.update(a=state["b"], b=state["a"]),
+        lambda state: state.update(dict.fromkeys("ab", jnp.zeros(2))),
+        lambda state: state.update(a=jax.jit(jnp.negative, donate_argnums=0)(state["a"])),
+    )
+    def test_weights_may_be_swapped_tied_or_donated(self, change):
+        state = dict(a=jnp.array([3.0, 3.0]), b=jnp.array([5.0, 5.0]))
+        frozen = jconv.freeze(lambda x: (x + state["a"]) * state["b"], jnp.ones(2))
+        change(state)
+        for x in jnp.ones(2), jnp.ones((3, 2)):
+            np.testing.assert_array_equal(frozen(x), 20)
+
+    @parameterized.parameters(({"activation": jnp.cos},), ({"axis": 1},), ({"w": np.ones(1, np.float32)},))
+    def test_a_change_that_is_not_of_values_is_refused(self, change):
+        state = dict(activation=jnp.sin, axis=0, w=np.ones(2, np.float32))
+        frozen = jconv.freeze(lambda x: state["activation"](x * state["w"]).sum(state["axis"]), jnp.ones((2, 2)))
+        state.update(change)
+        with self.assertRaisesRegex(ValueError, "f has changed since it was frozen"):
+            frozen(jnp.ones((3, 2)))
+
+    def test_what_f_closes_over_goes_with_it(self):
+        def use(w):
+            frozen = jconv.freeze(precision.autocast(lambda x: x @ w * 2), w)
+            frozen(w), frozen(w[:1])
+            return weakref.ref(w)
+
+        held = use(jnp.ones((4, 4)))
+        gc.collect()
+        self.assertIsNone(held())
+
+    @parameterized.parameters(
+        (jax.debug_nans, True), (jax.debug_infs, True), (jax.transfer_guard, "disallow"), (jax.disable_jit, True)
+    )
+    def test_debugging_modes_see_only_the_call(self, mode, setting):
+        w, s, inputs = np.ones((3, 3), np.float32), np.float32([0, 1, 2]), (jnp.ones((2, 3)), jnp.ones((4, 3)))
+        f = lambda x: jnp.tanh(x @ w / s) + jax.nn.softmax(x + jnp.log(s))
+        with mode(setting):
+            frozen = jconv.freeze(f, inputs[0])
+            results = list(map(frozen, inputs))
+        for x, y in zip(inputs, results):
+            assert_close(y, f(x), 1e-6)
 
     def test_other_shapes_and_arguments_that_are_not_arrays(self):
         w = normal(1, 4, 4)

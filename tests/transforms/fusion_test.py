@@ -64,7 +64,7 @@ SETTINGS = {
 
 PATTERNS = {
     "everything": (
-        lambda x, w, s, b, r: jax.nn.silu(r + conv(jax.nn.relu(x * s + b), w) + b),
+        lambda x, w, s, b, r: jax.nn.silu(r + (conv(jax.nn.relu(x * s + b), w) + b)),
         "input_scale input_bias relu conv bias residual silu",
     ),
     "a broadcast operand": (lambda x, w, s: conv(x * jnp.broadcast_to(s, x.shape), w), "input_scale conv"),
@@ -77,6 +77,9 @@ PATTERNS = {
     "an epilogue that XLA fuses": (lambda x, w, b, r: jnp.sin(jax.nn.relu(conv(x, w) + b + r)), []),
     "a scale after the activation": (lambda x, w, s: conv(jax.nn.relu(x) * s, w), []),
     "a bias after the activation": (lambda x, w, b: jax.nn.relu(conv(x, w)) + b, []),
+    "a second bias": (lambda x, w, b, s: jconv.conv(x, w, b, groups=C) + s, "conv bias"),
+    "a bias after the residual": (lambda x, w, b, r: conv(x, w) + r + b, []),
+    "a reshape after the bias": (lambda x, w, b: jnp.sin((conv(x, w) + b).reshape(-1, C)), []),
     "a scale for each column": (lambda x, w, s: conv(x * s[:6, None], w), []),
     "a division by the input": (lambda x, w, s: conv(s / x, w), []),
     "a reshape that mixes channels": (lambda x, w, s: conv((x.reshape(2, C, 30) * s[:, None]).reshape(x.shape), w), []),
@@ -96,7 +99,7 @@ PATTERNS = {
     "a multiplier": (lambda x, w, s: statistics(conv(x * s, jnp.tile(w, 2))), "input_scale conv moments"),
     "one pixel": (lambda s, w: conv((x := s.reshape(1, 1, 1, C)) * x, w), []),
     "more around a jconv layer": (
-        lambda x, w, s, b: statistics(jax.nn.silu(jconv.conv(jax.nn.relu6(x * s), w, b, groups=C) - s)),
+        lambda x, w, s, b: statistics(jax.nn.silu(jconv.conv(jax.nn.relu6(x * s), w, groups=C) - b)),
         "input_scale relu6 conv bias silu moments",
     ),
     "more around a fused layer": (
@@ -182,6 +185,7 @@ class PatternTest(FusionTestCase):
             lambda x, mean, tiny: (x * 2 - 2 * mean) / tiny,
             lambda x, mean, tiny: (x - mean - tiny) / tiny + 1,
             lambda x, mean, tiny: (x - mean) / tiny**3 / tiny**3,
+            lambda x, mean, tiny: (x - mean) / (root := jnp.sqrt(tiny**4)) / root / root,
         ],
         wrap=[jconv.accelerate, precision.autocast],
     )
@@ -215,6 +219,8 @@ class PatternTest(FusionTestCase):
         ("a scale for each column", "prologue", "the mul beside it is neither"),
         ("a cast that rounds", "prologue", "a step is in bfloat16"),
         ("a full_precision region", "prologue", "pinned"),
+        ("a second bias", "epilogue", "one bias"),
+        ("a reshape after the bias", "epilogue", "XLA fuses them for nothing"),
         ("a dense layer", "epilogue", "only depthwise layers"),
     )
     def test_explain_gives_the_reason_for_a_miss(self, name, pattern, reason):
@@ -225,6 +231,21 @@ class PatternTest(FusionTestCase):
         self.assertIn(reason, miss.reason)
         self.assertEqual(miss.source, rows[0].source)
         self.assertIn(reason, " ".join(str(rows).split()))
+
+    def test_explain_says_when_the_next_layer_has_taken_the_steps(self):
+        misses = jconv.explain(jconv.accelerate(unpacked(PATTERNS["two layers in a row"][0])), operands()).misses
+        self.assertIn("another fusion", next(miss.reason for miss in misses if miss.pattern == "epilogue"))
+
+    def test_only_the_nearest_steps_of_a_long_chain_are_read(self):
+        casts = lambda y: functools.reduce(lambda y, _: y.astype(jnp.float32).astype(y.dtype), range(20), y)
+        f = jconv.accelerate(unpacked(lambda x, w: casts(conv(x, w))))
+        misses = jconv.explain(f, jax.tree.map(jnp.float16, operands())).misses
+        self.assertIn("more than 32 steps", next(miss.reason for miss in misses if miss.pattern == "epilogue"))
+
+    def test_a_bias_keeps_its_digits_after_a_term_that_cancels(self):
+        x, w = jnp.full((1, 2, 2, C), 1e4), jnp.ones((1, 1, 1, C))
+        f = lambda x, mean, minus_x: (conv(x, w) - mean + 1e-4, conv(x, w) + minus_x + 1e-4)
+        np.testing.assert_array_equal(jconv.accelerate(f)(x, x[0, 0, 0], -x), np.float32(1e-4))
 
     def test_a_nan_reaches_the_same_outputs(self):
         f, arrays = unpacked(lambda x, w, s, b: jax.nn.relu6(conv(jax.nn.relu(x * s + b), w) + b)), operands()

@@ -1,11 +1,11 @@
 """Computes the part of a program that depends on its constants alone, and runs the rest on the results."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from jconv.ir.interpreter import Interpreter
@@ -35,7 +35,7 @@ class Constants:
         passed = [value for value in sources if value.aval.shape or value.constant is None]
         fresh = {value: Value(value.aval) for value in passed}
         program = substituted(Program(passed, ops, list(values)), fresh)
-        with jax.ensure_compile_time_eval():
+        with ahead_of_time():
             return jax.jit(lambda args: then(Interpreter().run(program, args)))([self._given[v] for v in passed])
 
 
@@ -61,13 +61,17 @@ class Precomputer(ConstantReader):
         ops, frontier = _split(program, constants.values)
         made = [value for value in frontier if value.constant is None and value not in program.inputs]
         computed = {value: Value(value.aval, array) for value, array in zip(made, constants.compute(made))}
-        for value in frontier:
-            if isinstance(value.constant, np.ndarray) and value.aval.shape:  # Its owner may yet write to it.
-                computed[value] = Value(value.aval, np.array(value.constant))
         return super().run(substituted(Program(program.inputs, ops, program.outputs), computed), args)
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return super().apply(*_hoisted(op, args)) if op.name == "scan" else super().apply(op, args)
+
+
+@contextlib.contextmanager
+def ahead_of_time() -> Iterator[None]:
+    """Computes at once, unseen by JAX's debugging modes: a mask of infinities, or a fold that fails, is no result."""
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        yield
 
 
 def is_concrete(array: Any) -> bool:
@@ -114,7 +118,7 @@ def _hoisted(op: Op, args: Sequence[Any]) -> tuple[Op, list[Any]]:
         return op, list(args)
     step = Program([*fixed, *stacks], needed(body.ops, frontier, [*fixed, *stacks])[0], frontier)
     over_steps = lambda fixed, stacks: lax.map(lambda slices: Interpreter().run(step, [*fixed, *slices]), stacks)
-    with jax.ensure_compile_time_eval():
+    with ahead_of_time():
         results = jax.jit(over_steps)(list(fixed.values()), list(stacks.values()))
     operands = [arg for value, arg in zip(body.inputs, args) if value not in stacks] + results
     rest = Program([value for value in body.inputs if value not in stacks] + frontier, ops, body.outputs)

@@ -14,11 +14,11 @@ from jconv.ir.program import Program
 from jconv.planning import options
 from jconv.planning.options import Options
 from jconv.transforms.accelerate import Accelerator
-from jconv.transforms.freeze import weights
 from jconv.transforms.freeze.constants import Precomputer
 from jconv.transforms.freeze.filters import FilterPreparer
 from jconv.transforms.freeze.flatten import Flattener
 from jconv.transforms.freeze.scales import ScaleFolder
+from jconv.transforms.freeze.weights import Snapshot
 from jconv.transforms.unfuse import unfused
 
 _KINDS_KEPT = 32  # Each kind of arguments has its own copy of the weights.
@@ -50,22 +50,26 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
 
 
 class _Frozen:
-    def __init__(self, f: Callable[..., Any], args: Any, chosen: Options, frozen: list[Any] | None = None) -> None:
+    def __init__(self, f: Callable[..., Any], args: Any, chosen: Options, past: "_Past | None" = None) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._closed, self._options = f, _hidden(f), chosen
         self._example = jax.tree.map(lambda leaf: _abstract(leaf) if calls.is_array(leaf) else leaf, args)
         self._first = _Kind.of(calls.Call(self._closed, args, {}))
-        program, skeleton = self._trace(self._first)
-        self._weights = weights.snapshot(program) if frozen is None else frozen
-        self._prepared = self._prepare(self._first) if frozen is not None else self._compile(program, skeleton)
         self._others: collections.OrderedDict[_Kind, Callable[..., calls.Result]] = collections.OrderedDict()
+        if past is None:
+            program, skeleton = self._trace(self._first)
+            self._past = _Past(Snapshot.of(program), jax.enable_x64.value, jax.default_matmul_precision.value)
+            self._prepared = self._compile(self._past.snapshot.put_into(program), skeleton)
+        else:
+            self._past = past
+            self._prepared = self._prepare(self._first)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = calls.Call(self._closed, args, kwargs)
         return call.finish(self._prepared_for(_Kind.of(call))(*call.arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Frozen, (self._f, self._example, self._options, self._weights)
+        return _Frozen, (self._f, self._example, self._options, self._past)
 
     def _prepared_for(self, kind: "_Kind") -> Callable[..., calls.Result]:
         if tracing.suspended.value:  # `verify` must see `f` without its `autocast`.
@@ -78,27 +82,35 @@ class _Frozen:
         return prepared
 
     def _prepare(self, kind: "_Kind") -> Callable[..., calls.Result]:
-        def first_call() -> Program:
-            with tracing.suspended(None), jax.sharding.use_abstract_mesh(self._first.mesh):
-                return self._trace(self._first)[0]
-
+        snapshot, x64, precision = self._past
         with _afresh(object()):
+            mesh = jax.sharding.use_abstract_mesh(self._first.mesh)
+            with tracing.suspended(None), mesh, jax.enable_x64(x64), jax.default_matmul_precision(precision):
+                first, _ = self._trace(self._first)
             program, skeleton = self._trace(kind)
-            return self._compile(weights.restored(program, self._weights, first_call), skeleton)
+            return self._compile(snapshot.restore(program, first), skeleton)
 
     def _trace(self, kind: "_Kind") -> tuple[Program, calls.Skeleton]:
-        with options.applied(self._options):
+        with options.applied(self._options), jax.disable_jit(False):
             invoke = lambda *arrays: calls.invoke(kind.skeleton, arrays)
             jaxpr, result = jax.make_jaxpr(invoke, return_shape=True)(*kind.avals)
         return Program.from_jaxpr(jaxpr), result.skeleton
 
     def _compile(self, program: Program, skeleton: calls.Skeleton) -> Callable[..., calls.Result]:
-        with options.applied(self._options):
+        with options.applied(self._options), jax.disable_jit(False):
             program = unfused(program)
             for stage in Flattener(), ScaleFolder(), FilterPreparer(), Accelerator():
                 program = stage.rewrite(program)
             jaxpr = jax.make_jaxpr(functools.partial(Precomputer().run, program))([v.aval for v in program.inputs])
         return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), skeleton))
+
+
+class _Past(NamedTuple):
+    """The first call's program, and the settings of JAX's under which it traces to the same again."""
+
+    snapshot: Snapshot
+    x64: bool
+    precision: str | None
 
 
 class _Kind(NamedTuple):

@@ -14,14 +14,17 @@ from jax import lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Program, Value
+from jconv.transforms.freeze import ranges
 from jconv.transforms.freeze.constants import ConstantReader, Constants
+from jconv.transforms.freeze.ranges import Fate
 from jconv.transforms.fusion import affine, steps
-from jconv.transforms.fusion.graph import VIEWS, Dtypes, Fused, Graph, fits_float32, holds
+from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, fits_float32, holds
 from jconv.transforms.fusion.steps import Channels, Step
 
 # A shift before a scale is folded as `y * scale - mean * scale`, whose terms cancel. This much costs a norm's result,
 # which is near 1, five bits at most.
 _MOST_CANCELLED = 32
+_MOST_SHRUNK = 32  # Likewise, what a weight may lose by becoming subnormal.
 _MOST_BIAS = 1024  # In float16. A larger one might bring back into range what the product lost to infinity.
 
 
@@ -40,6 +43,7 @@ class _Fold(NamedTuple):
     w: Value  # As it was before any cast, so that it is rounded only once.
     steps: list[Step]
     widens: bool  # Whether the product must now give float32, since what was scaled in that may not fit float16.
+    x_bound: float | None  # The largest input, if the scaled product must be shown not to overflow.
 
 
 class ScaleFolder(ConstantReader):
@@ -49,7 +53,8 @@ class ScaleFolder(ConstantReader):
 
 def _folded(program: Program, constants: Constants) -> Program:
     graph = Graph(program, Dtypes())
-    folds = [fold for op in program.ops for p in _products(op) if (fold := _find(graph, constants, p))]
+    fates = ranges.fates(graph)
+    folds = [fold for op in program.ops for p in _products(op) if (fold := _find(graph, constants, fates, p))]
     if not folds:
         return program
     values = [value for fold in folds for value in (fold.w, *steps.operands_of(fold.steps))]
@@ -83,7 +88,7 @@ def _products(op: Op) -> list[_Product]:
     return found
 
 
-def _find(graph: Graph, constants: Constants, product: _Product) -> _Fold | None:
+def _find(graph: Graph, constants: Constants, fates: dict[Value, Fate], product: _Product) -> _Fold | None:
     op, (y,) = product.op, product.op.outputs
     w = op.inputs[product.operand]
     if w not in constants.values or y in constants.values or not all(map(fits_float32, (product.dtype, y.aval.dtype))):
@@ -97,37 +102,16 @@ def _find(graph: Graph, constants: Constants, product: _Product) -> _Fold | None
     run = list(itertools.takewhile(can_fold, steps.after(graph, y, channels)))
     if not any(step.kind == "scale" or step.name == "rsub" for step in run):
         return None
-    widens = y.aval.dtype == jnp.float16 and not _ends_in_float16(graph, run[-1].result)
+    fate = fates[run[-1].result] if y.aval.dtype == jnp.float16 else Fate.LOST
+    widens = fate is Fate.KEPT
     if widens and op.name != "dot_general" and not op.params["spec"].is_plain_product:
         return None  # cuDNN would take its operands in float32 too, which costs more than the scale.
     cast = graph.producers.get(w)
     is_rounding = cast and cast.name == "convert_element_type" and w.aval.dtype == product.dtype
     if cast and is_rounding and holds(cast.inputs[0].aval.dtype, w.aval.dtype):
         w = cast.inputs[0]
-    return _Fold(product, w, run, widens)
-
-
-def _ends_in_float16(graph: Graph, value: Value) -> bool:
-    """Whether all that is read of `value` is float16, after nothing but ReLUs, residual sums and reshapes."""
-    waiting = [value]
-    for value in waiting:
-        if value.aval.dtype == jnp.float16:
-            continue
-        relus = [s for s in steps.activations(graph, value) if s.source is value and s.name in ("relu", "relu6")]
-        relus = sorted(relus, key=lambda step: len(step.ops))[-1:]  # A ReLU6 may be written around a ReLU.
-        others = set(graph.users[value]).difference(steps.ops_of(relus))
-        if value in graph.returned or not all(map(_keeps_the_range, others)):
-            return False
-        reached = [*(step.result for step in relus), *(op.outputs[0] for op in others)]
-        waiting += [each for each in reached if each not in waiting]
-    return True
-
-
-def _keeps_the_range(op: Op) -> bool:
-    if op.name == "convert_element_type":
-        return fits_float32(op.outputs[0].aval.dtype)
-    is_residual = op.name == "add" and op.inputs[0].aval.shape == op.inputs[1].aval.shape
-    return op.name in VIEWS or (is_residual and all(value.constant is None for value in op.inputs))
+    x_bound = ranges.bound(graph, op.inputs[1 - product.operand]) if fate is Fate.SUMMED else None
+    return _Fold(product, w, run, widens, x_bound)
 
 
 def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -144,15 +128,30 @@ def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Arra
         else:
             fits &= jnp.all(jnp.abs(bias) <= _MOST_CANCELLED)
             scale, bias = (-scale, term - bias) if step.name == "rsub" else (scale, getattr(lax, step.name)(bias, term))
-    # A scale can take a channel's weights out of float16's range: ConvNeXt's start at 1e-6.
     others = [i for i in range(w.ndim) if i != axis]
-    before = jnp.abs(w).max(others, initial=0)
-    sizes = before * jnp.abs(scale)
-    keeps_digits = (sizes >= float(limits.tiny) / 2) | (sizes >= before) | (scale == 0)
-    fits &= jnp.all(keeps_digits & (sizes <= float(limits.max)))
+    scaled = w * jnp.expand_dims(scale, others)
+    fits &= _keeps_digits(w, scale, others, limits) & jnp.all(jnp.abs(scaled) <= float(limits.max))
     if limits.dtype == jnp.float16 and not fold.widens:
         fits &= jnp.all(jnp.abs(bias) <= _MOST_BIAS)
-    return (w * jnp.expand_dims(scale, others)).astype(limits.dtype), bias, fits
+    if fold.x_bound is not None:
+        largest = fold.x_bound * jnp.abs(scaled).sum(others) + jnp.abs(bias)
+        fits &= jnp.all((jnp.abs(scale) <= 1) | (largest <= float(limits.max)))
+    return scaled.astype(limits.dtype), bias, fits
+
+
+def _keeps_digits(w: jax.Array, scale: jax.Array, others: Sequence[int], limits: Any) -> jax.Array:
+    """Whether the scaled weights are about as precise in the product's dtype as `w` is."""
+    tiny, factor = float(limits.tiny), jnp.abs(jnp.expand_dims(scale, others))
+    # A scale can take a channel's weights out of float16's range: ConvNeXt's start at 1e-6.
+    sizes = jnp.abs(w) * factor
+    keeps = (sizes.max(others, keepdims=True, initial=0) >= tiny / 2) | (factor >= 1) | ~w.any(others, keepdims=True)
+    # Or its small weights alone, which may be those that meet the large inputs.
+    keeps &= (sizes >= tiny / _MOST_SHRUNK) | (factor >= 1 / _MOST_SHRUNK) | (jnp.abs(w) < tiny * float(limits.eps) / 2)
+    if limits.bits < 32:
+        # Weights that half holds exactly, as it does a stencil's, may cancel exactly. Rounded, they would not.
+        is_exact = lambda w: (lax.reduce_precision(w, 8, limits.nmant) == w).all(others, keepdims=True)
+        keeps &= ~is_exact(w) | is_exact(w * factor)
+    return jnp.all(keeps | (factor == 0))
 
 
 def _with_weights(fold: _Fold, w: Value, bias: jax.Array) -> Fused:

@@ -5,9 +5,10 @@ The weights are the constants of its program. One that has changed since is foun
 
 import collections
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,33 +16,77 @@ import numpy as np
 
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program, Value
-from jconv.transforms.freeze.constants import is_concrete
+from jconv.transforms.freeze.constants import ahead_of_time, is_concrete
+
+# These come and go with a mesh, and with weak types.
+_INCIDENTAL = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
 
 
-def snapshot(program: Program) -> list[Any]:
-    """Its weights. The owner of a NumPy array may yet write to it, so that is copied."""
-    return [np.array(v.constant) if isinstance(v.constant, np.ndarray) else v.constant for v in _constants(program)]
+class Snapshot(NamedTuple):
+    """What a program does, and a copy of the constant at each place that reads one."""
+
+    outline: list[Any]
+    weights: list[Any]
+
+    @classmethod
+    def of(cls, program: Program) -> "Snapshot":
+        copy = functools.cache(_copy)
+        return cls(_outline(program), [copy(place.value) for place in _places(program)])
+
+    def put_into(self, program: Program) -> Program:
+        """The very program that this was taken of, reading the copies."""
+        return _reading(program, zip(_places(program), self.weights))
+
+    def restore(self, program: Program, first: Program) -> Program:
+        """`program` with the weights that have changed put back. `first` is this one's call, traced again."""
+        content, places = functools.cache(lambda value: _content(value.constant)), collections.defaultdict(list)
+        for place in _places(program):
+            places[content(place.value)].append(place)
+        now, then = [content(place.value) for place in _places(first)], list(map(_content, self.weights))
+        originals = collections.defaultdict(list)
+        for new, weight in zip(now, self.weights):
+            originals[new].append(weight)
+        changed = {new for old, new in zip(then, now) if old != new}
+        is_alike = _outline(first) == self.outline and [new[:2] for new in now] == [old[:2] for old in then]
+        if not is_alike or any(len(places[new]) != len(originals[new]) for new in changed):
+            raise ValueError(
+                "f has changed since it was frozen, in more than the values of its weights, so it cannot be frozen for "
+                "these other arguments; call freeze again, or freeze a function whose closure nothing else writes to"
+            )
+        known = [new for new in places if new in originals]
+        frozen = [pair for new in changed for pair in zip(places[new], originals[new])]
+        frozen += [(place, originals[new][0]) for new in known if new not in changed for place in places[new]]
+        copy = functools.cache(_copy)
+        frozen += [(place, copy(place.value)) for new in places if new not in originals for place in places[new]]
+        return _reading(program, frozen)
 
 
-def restored(program: Program, frozen: Sequence[Any], first_call: Callable[[], Program]) -> Program:
-    """`program`, reading the `frozen` weights. `first_call` traces again the call that those are from."""
-    values, then = _constants(program), list(map(_content, frozen))
-    places = collections.defaultdict(list)
-    for value in values:
-        places[_content(value.constant)].append(value)
-    if all(len(places[content]) >= count for content, count in collections.Counter(then).items()):
-        return program
-    now = [_content(value.constant) for value in _constants(first_call())]
-    changed = {new for old, new in zip(then, now) if old != new}
-    if len(now) != len(then) or any(len(places[content]) != now.count(content) for content in changed):
-        raise ValueError(
-            "f has changed since it was frozen, in more than the values of its weights, so it cannot be frozen for "
-            "these other arguments; call freeze again, or freeze a function whose closure nothing else writes to"
-        )
-    for content in changed:
-        for value, weight in zip(places[content], (w for w, its in zip(frozen, now) if its == content)):
-            value.constant = weight
-    return _Rebuilder({v for content in changed for v in places[content]}).rewrite(program) if changed else program
+class _Place(NamedTuple):
+    """An op's operand or a program's result. One array may be read in two places that once read two."""
+
+    values: list[Value]
+    position: int
+
+    @property
+    def value(self) -> Value:
+        return self.values[self.position]
+
+
+def _places(program: Program) -> Iterator[_Place]:
+    ops = list(program.walk())
+    for values in *(op.inputs for op in ops), program.outputs, *(b.program.outputs for op in ops for b in op.bodies):
+        yield from (_Place(values, i) for i, value in enumerate(values) if is_concrete(value.constant))
+
+
+def _reading(program: Program, weights: Iterable[tuple[_Place, Any]]) -> Program:
+    new: dict[int, Value] = {}
+    for place, weight in weights:
+        if place.value.aval.shape or _content(weight) != _content(place.value.constant):
+            place.values[place.position] = new.setdefault(id(weight), Value(place.value.aval, weight))
+        else:
+            place.value.constant = weight
+    rebuilder = _Rebuilder(set(new.values()))
+    return rebuilder.rewrite(program) if any(map(rebuilder.enters, program.ops)) else program
 
 
 @dataclasses.dataclass
@@ -51,18 +96,29 @@ class _Rebuilder(Interpreter):
     changed: set[Value]
 
     def enters(self, op: Op) -> bool:
-        return any(not self.changed.isdisjoint(_constants(body.program)) for body in op.bodies)
+        return any(place.value in self.changed for body in op.bodies for place in _places(body.program))
 
 
-def _constants(program: Program) -> list[Value]:
-    bodies = [program, *(body.program for op in program.walk() for body in op.bodies)]
-    read = [*(value for op in program.walk() for value in op.inputs), *(v for body in bodies for v in body.outputs)]
-    return [value for value in dict.fromkeys(read) if is_concrete(value.constant)]
+def _copy(value: Value) -> Any:
+    """The owner of a NumPy array may yet write to it, and that of JAX's may donate it to a training step."""
+    if isinstance(value.constant, jax.Array):
+        with ahead_of_time():
+            return jax.device_put(value.constant, may_alias=False)
+    return np.array(value.constant) if isinstance(value.constant, np.ndarray) and value.aval.shape else value.constant
 
 
-def _content(array: Any) -> Hashable:
-    if not getattr(array, "is_fully_addressable", True):
-        return id(array)
-    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    array = np.asarray(jax.device_get(jax.random.key_data(array) if is_key else array))
-    return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+def _outline(program: Program) -> list[Any]:
+    """Its ops, with their axes, strides and the like."""
+    is_plain = lambda param: all(isinstance(leaf, int) for leaf in jax.tree.leaves(param))
+    numbers = lambda op: jax.tree.leaves({key: param for key, param in op.params.items() if is_plain(param)})
+    return [(op.name, [] if op.bodies else numbers(op)) for op in program.walk() if op.name not in _INCIDENTAL]
+
+
+def _content(array: Any) -> tuple[Hashable, ...]:
+    """Its shape, its dtype, and a digest of the part that this process holds."""
+    with ahead_of_time():
+        is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        array = jax.random.key_data(array) if is_key else array
+        is_whole = getattr(array, "is_fully_addressable", True)
+        parts = [np.asarray(part) for part in ([array] if is_whole else (s.data for s in array.addressable_shards))]
+    return np.shape(array), parts[0].dtype, hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()

@@ -4,6 +4,7 @@ A shift is never moved past a scale, nor merged with another: `x * s - mean * s`
 its mean, and `x - mean` loses none.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ from jax import lax
 
 from jconv.ir import spellings
 from jconv.ir.program import Value
-from jconv.transforms.fusion.graph import VIEWS, Graph
+from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32
 from jconv.transforms.fusion.steps import Step
 
-_MODERATE = 2.0**16
+_MODERATE = 16  # In powers of two.
 
 
 class Affine(NamedTuple):
@@ -32,8 +33,8 @@ def why_not(graph: Graph, steps: Sequence[Step]) -> str | None:
     """Of the shifts and scales among `steps`."""
     if not re.fullmatch("(shift)?(scale)*(shift)?", "".join(step.kind for step in steps if step.is_affine)):
         return "its shifts and scales would lose digits as one (x - centre) * scale + bias"
-    if sum(not _is_moderate(graph, step.operand) for step in steps if step.kind == "scale" and step.operand) > 1:
-        return "the product of two of its scales might leave float32's range"
+    if not _can_be_merged(graph, [step.operand for step in steps if step.kind == "scale" and step.operand]):
+        return "the product of its scales might leave float32's range"
     return None
 
 
@@ -58,10 +59,16 @@ def term_of(step: Step, arrays: Mapping[Any, Any], channels: int) -> jax.Array:
     return jnp.broadcast_to(jnp.asarray(arrays[step.operand], jnp.float32).reshape(-1), (channels,))
 
 
-def _is_moderate(graph: Graph, factor: Value) -> bool:
-    """Whether it is a known number near 1, or a root, as a norm's deviation is, which has half of the exponents."""
-    if (number := spellings.scalar(factor, graph.producers)) is not None:
-        return 1 / _MODERATE <= abs(number) <= _MODERATE
+def _can_be_merged(graph: Graph, factors: Sequence[Value]) -> bool:
+    """Whether they are no more than a norm's: a gain, a root, which has half of the exponents, and numbers near 1."""
+    numbers = [spellings.scalar(factor, graph.producers) for factor in factors]
+    exponents = [abs(math.log2(abs(number))) if number else math.inf for number in numbers]
+    others = [factor for factor, exponent in zip(factors, exponents) if not exponent <= _MODERATE]
+    has_a_root = any(_is_a_root(graph, factor) for factor in others)
+    return len(others) <= 1 + has_a_root and sum(each for each in exponents if each <= _MODERATE) <= _MODERATE
+
+
+def _is_a_root(graph: Graph, factor: Value) -> bool:
     while (op := graph.producers.get(factor)) and op.name in (*VIEWS, "convert_element_type", "pvary"):
         factor = op.inputs[0]
-    return op is not None and op.name in ("sqrt", "rsqrt")
+    return op is not None and op.name in ("sqrt", "rsqrt") and fits_float32(factor.dtype)

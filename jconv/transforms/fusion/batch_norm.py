@@ -16,6 +16,8 @@ from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels
 
+_MOST_USERS = 64  # A norm's input has a few. Each may start a search of all the others.
+
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     x, mean = op.inputs
@@ -24,12 +26,14 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return None
     channels, half = Channels.of(x.aval.shape, axes[0]), graph.before_widening(x)
     first = steps.as_step(graph, op, x, channels)
+    if len(graph.users[half]) + len(graph.users[x]) > _MOST_USERS:
+        return None
     if first is None or first.kind != "shift" or not (moments := moments_of(graph, half, channels)):
         return None
     if graph.dtypes.stored(half).itemsize != 2 or graph.dtypes.stored(first.result) != jnp.float32:
         return "it does not normalise a half array in float32"
     if all(moment.power == 1 for moment in moments):
-        return "it takes its variance in a second pass"
+        return "its squares are not summed beside its mean: any variance takes a second pass"
     run = [first]
     for step in itertools.takewhile(lambda step: step.is_affine, steps.after(graph, first.result, channels)):
         if affine.why_not(graph, [*run, step]):

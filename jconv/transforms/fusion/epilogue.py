@@ -1,4 +1,4 @@
-"""The biases, residual and activation after a layer, and the next batch norm's sums, go into its kernel."""
+"""The bias, residual and activation after a layer, and the next batch norm's sums, go into its kernel."""
 
 import numpy as np
 
@@ -27,28 +27,32 @@ def _longest_run(graph: Graph, layer: Layer) -> tuple[list[Step], str]:
     """The longest run of steps whose result must be written anyway, and why it goes no further."""
     dtype, run, best, why = layer.work.spec.compute_dtype, list[Step](), list[Step](), None
     for step in steps.after(graph, layer.y, layer.y_channels):
-        if why := _why_not_after(graph, step, run, dtype) or steps.why_not_in_kernel(graph, step, dtype):
+        if obstacle := _why_not_after(graph, step, run, layer) or steps.why_not_in_kernel(graph, step, dtype):
+            why = obstacle
             break
         run.append(step)
         if step.kind == "view" or not any(step.computes for step in run):
             continue
         if not _must_be_written(graph, step.result) and not moments_of(graph, step.result, layer.y_channels):
-            why = "its steps lead only to elementwise ops, with which XLA fuses them for nothing"
+            why = "its steps lead only to ops with which XLA fuses them for nothing"
         elif not _is_rounded(graph, step.result, dtype):
             why = f"its steps end in {graph.dtypes.stored(step.result).name}, which the kernel would round"
         else:
             best = run.copy()
     end = run[-1].result if run else layer.y
     users = graph.users[end]
-    return best, why or steps.why_none_beyond(graph, users, len(users) + (end in graph.returned) > 1)
+    return best, why or steps.why_none_beyond(graph, run, users, len(users) + (end in graph.returned) > 1)
 
 
-def _why_not_after(graph: Graph, step: Step, run: list[Step], dtype: np.dtype) -> str | None:
-    done = {step.kind for step in run} if step.computes else set()
+def _why_not_after(graph: Graph, step: Step, run: list[Step], layer: Layer) -> str | None:
+    dtype, done = layer.work.spec.compute_dtype, {step.kind for step in run} if step.computes else set()
     if "activation" in done:
         return "there are steps after the activation"
     if step.kind == "scale" or step.name == "rsub":
         return "a kernel cannot scale its output"
+    # The first term may cancel the output, and a bias that was added ahead of it would have lost its digits.
+    if step.kind == "shift" and (done & {"shift", "residual"} or "bias" in layer.work.operands):
+        return "a kernel adds one bias, ahead of the residual"
     if step.kind == "residual" and ("residual" in done or graph.dtypes.stored(*steps.operands_of([step])) != dtype):
         return f"a kernel adds one residual, in {dtype.name}"
     return None

@@ -15,6 +15,7 @@ from jconv.ir.program import Op, Value
 from jconv.ops import lax_conv
 from jconv.planning import options
 from jconv.planning.options import Options
+from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine
 from jconv.transforms.fusion.graph import Dtypes, Fused, fits_float32
 from jconv.transforms.fusion.moments import Moment
@@ -101,11 +102,14 @@ class Layer:
         operands = {name: arrays[value] for name, value in zip(work.operands[1:], self.op.inputs[1:])}
         if self.prologue:
             folded = affine.fold(self.prologue, arrays, spec.in_channels)
+            first = next(step for step in self.prologue if step.computes)
+            if folded.centre is not None and dtypes.stored(first.result) != first.result.dtype:
+                # `autocast` would round the centre as it has `x`, and a channel that equals it would then give zero.
+                folded = folded._replace(centre=round_operand(folded.centre, spec.compute_dtype, jnp.float32))
             operands |= {f"input_{name}": vector for name, vector in folded._asdict().items()}
         for step in self.epilogue:
-            if step.kind == "shift":  # Merged, two biases round no more than the convolution's own sums do.
-                bias = affine.fold([step], arrays, spec.out_channels).bias
-                operands["bias"] = operands["bias"] + bias if "bias" in operands else bias
+            if step.kind == "shift":
+                operands["bias"] = affine.fold([step], arrays, spec.out_channels).bias
             elif step.kind == "residual":
                 operands["residual"] = jnp.reshape(arrays[operands_of([step])[0]], spec.y_shape)
         y, *sums = primitives.convolve_fused(

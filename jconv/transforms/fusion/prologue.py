@@ -16,7 +16,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return None
     dtype, run, best, why = layer.work.spec.compute_dtype, list[Step](), list[Step](), None
     for step in steps.before(graph, frozenset([op]), layer.x, layer.x_channels):
-        if why := _why_not_ahead_of(graph, step, run) or steps.why_not_in_kernel(graph, step, dtype):
+        if obstacle := _why_not_ahead_of(graph, step, run) or steps.why_not_in_kernel(graph, step, dtype):
+            why = obstacle
             break
         run.insert(0, step)
         if step.kind == "view" or not any(step.computes for step in run):
@@ -24,14 +25,14 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         if graph.dtypes.stored(step.source) != dtype:
             why = f"its steps start from {graph.dtypes.stored(step.source).name}, which the kernel would round"
         elif not _is_written(graph, step.source, step.ops, layer.x_channels):
-            why = "its steps follow an elementwise op, with which XLA fuses them for nothing"
+            why = "its steps follow an op with which XLA fuses them for nothing"
         else:
             best = run.copy()
     if best:
         return Rewrite(layer.extended(graph.dtypes, prologue=best), [op, *steps.ops_of(best)], [op])
     start, readers = (run[0].source, run[0].ops) if run else (layer.x, frozenset([op]))
     makers = [graph.producers[start]] if start in graph.producers else []
-    return why or steps.why_none_beyond(graph, makers, bool(makers) and not graph.only_feeds(start, readers))
+    return why or steps.why_none_beyond(graph, run, makers, bool(makers) and not graph.only_feeds(start, readers))
 
 
 def _why_not_ahead_of(graph: Graph, step: Step, run: list[Step]) -> str | None:

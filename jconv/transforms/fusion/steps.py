@@ -13,6 +13,7 @@ from jconv.ir.program import Op, Value
 from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32, holds, is_split
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
+_MOST_STEPS = 32  # Each step is judged with all those before it, so an endless chain would take quadratic time.
 
 
 class Channels(NamedTuple):
@@ -51,7 +52,9 @@ class Step(NamedTuple):
 
 def before(graph: Graph, readers: frozenset[Op], value: Value, channels: Channels) -> Iterator[Step]:
     """The steps that lead to an operand of `readers`, last first, as long as nothing else reads their results."""
-    while value in graph.producers and graph.only_feeds(value, readers):
+    for _ in range(_MOST_STEPS):
+        if value not in graph.producers or not graph.only_feeds(value, readers):
+            return
         producer = graph.producers[value]
         steps = [*activations(graph, value), *(as_step(graph, producer, v, channels) for v in producer.inputs)]
         if (step := next((step for step in steps if step and step.result is value), None)) is None:
@@ -62,7 +65,9 @@ def before(graph: Graph, readers: frozenset[Op], value: Value, channels: Channel
 
 def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:
     """The steps that follow `value`, as long as nothing else reads their sources."""
-    while graph.users[value]:
+    for _ in range(_MOST_STEPS):
+        if not graph.users[value]:
+            return
         steps = [*activations(graph, value), as_step(graph, graph.users[value][0], value, channels)]
         fits = (step for step in steps if step and step.source is value and graph.only_feeds(value, step.ops))
         if (step := next(fits, None)) is None:
@@ -126,15 +131,23 @@ def why_not_in_kernel(graph: Graph, step: Step, dtype: np.dtype) -> str | None:
     return f"a step is in {unfit[0]}, and the layer in {dtype.name}" if unfit else None
 
 
-def why_none_beyond(graph: Graph, neighbours: Sequence[Op], is_shared: bool) -> str:
-    """Why a chain ends at a value, given the ops on its far side."""
+def why_none_beyond(graph: Graph, run: Sequence[Step], neighbours: Sequence[Op], is_shared: bool) -> str:
+    """Why a chain ends after `run`, given the ops on its far side."""
+    if len(run) == _MOST_STEPS:
+        return f"it has more than {_MOST_STEPS} steps"
     if is_shared:
         return "an intermediate has another user, so it is written anyway"
     if not neighbours:
         return "no op lies on that side"
     if graph.dtypes.is_pinned(neighbours[0]):
         return f"the {neighbours[0].name} beside it is pinned"
-    return f"the {neighbours[0].name} beside it is neither a named activation nor one number for each channel"
+    if not graph.is_free(neighbours[0]):
+        return "what lies on that side is part of another fusion"
+    if any(map(is_split, neighbours[0].inputs)):
+        return (
+            f"the {neighbours[0].name} beside it is no step that a kernel takes of an array that is split over a mesh"
+        )
+    return f"the {neighbours[0].name} beside it is neither a whole named activation nor one number for each channel"
 
 
 def operands_of(steps: Iterable[Step]) -> list[Value]:

@@ -1,0 +1,303 @@
+"""Seeded random programs, and how to tell whether a rewriter has changed what one means.
+
+A program is a few of `BLOCKS` in a row, some inside control flow. Every axis has the same size, so that a pattern which
+takes one axis for another gives a wrong result instead of a shape error. A new pattern adds one block, which should
+draw its near misses too.
+"""
+
+import dataclasses
+import functools
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jconv
+import precision
+from jconv.transforms.fusion import driver
+from tests.transforms.programs import WRAPPERS
+
+N = 4
+SHAPE = (N,) * 4
+_DRAWS = 5
+_SLACK = 6
+
+_ACTIVATIONS = (jax.nn.relu, jax.nn.relu6, jax.nn.silu, jax.nn.gelu, jax.nn.hard_swish, jax.nn.sigmoid)
+_NOT_QUITE_ACTIVATIONS = (lambda h: jnp.maximum(h, 0), lambda h: h * jax.nn.sigmoid(2 * h), lambda h: h)
+_ARITHMETIC = (jnp.add, jnp.subtract, jnp.multiply, jnp.divide, lambda h, term: term - h)
+_CONTROL_FLOW = ("jit", "scan", "cond", "checkpoint", "shard_map", "custom_jvp", "custom_vjp")
+
+
+class Draw:
+    """The choices of one block, and its pieces. Its channels lie along `axis`."""
+
+    def __init__(self, seed, weights):
+        self._rng, self.weights = random.Random(seed), weights
+        self.axis = self.pick(3, 3, 1)
+        self.others = tuple(i for i in range(4) if i != self.axis)
+
+    def pick(self, *choices):
+        return self._rng.choice(choices)
+
+    def along(self, vector, axis=None):
+        return vector.reshape([N if i == (self.axis if axis is None else axis) else 1 for i in range(4)])
+
+    def vector(self, like, axis=None):
+        return self.along(self.weights["vectors"][self.pick(*range(N))], axis).astype(like.dtype)
+
+    def term(self, like):
+        """One number for each channel, in one of its spellings."""
+        vector = self.vector(like)
+        return self.pick(vector, vector, jnp.broadcast_to(vector, SHAPE), vector.ravel()[0], 1.5)
+
+    def affine(self, h):
+        for _ in range(self.pick(1, 2, 3)):
+            h = self.pick(*_ARITHMETIC)(h, self.term(h))
+        return h
+
+    def activation(self, h):
+        return self.pick(*_ACTIVATIONS, *_NOT_QUITE_ACTIVATIONS)(h)
+
+    def conv(self, h, w):
+        layout = "NHWC" if self.axis == 3 else "NCHW"
+        numbers, dilation = (layout, "HWIO", layout), (self.pick(1, 1, 2),) * 2
+        return lax.conv_general_dilated(h, w.astype(h.dtype), (1, 1), "SAME", None, dilation, numbers, N // w.shape[2])
+
+    def depthwise(self, h):
+        return self.conv(h, self.weights["depthwise"])
+
+    def copy(self, h):
+        """A layer that rounds nothing, and so hides no digits that a rewrite loses."""
+        return self.conv(h, jnp.ones((1, 1, 1, N)))
+
+    def layer(self, h):
+        product = lambda h: jnp.moveaxis(jnp.moveaxis(h, self.axis, 3) @ dense[0, 0].astype(h.dtype), 3, self.axis)
+        dense = self.weights["dense"]
+        return self.pick(self.depthwise, lambda h: self.conv(h, dense), lambda h: self.conv(h, dense[:1, :1]), product)(
+            h
+        )
+
+    def standardise(self, h):
+        """With the statistics that the program's input was drawn from."""
+        mean, spread = (self.along(self.weights[name], 3) for name in ("mean", "spread"))
+        return (h - mean) / (spread + 1e-8)
+
+    def norm(self, h, axes=None):
+        """A batch norm, as Flax or as Equinox writes it."""
+        wide = h.astype(jnp.promote_types(h.dtype, jnp.float32))
+        mean = lambda h: h.mean(axes or self.others, keepdims=True)
+        centre = mean(wide)
+        if self.pick(True, True, False):
+            variance = jnp.maximum(mean(wide * wide) - centre * centre, 0)
+            wide = (wide - centre) * (lax.rsqrt(variance + 1e-3) * self.vector(wide))
+        else:
+            wide = (wide - centre) / jnp.sqrt(mean((wide - centre) ** 2) + 1e-3) * self.vector(wide)
+        return (wide + self.vector(wide)).astype(h.dtype)
+
+
+def _epilogue(h, draw):
+    y = draw.depthwise(h)
+    for _ in range(draw.pick(1, 2, 2)):
+        y = y + draw.pick(h, draw.term(h), draw.term(h))
+    return draw.activation(y)
+
+
+def _cancelling_epilogue(h, draw):
+    mean = draw.along(draw.weights["mean"], 3)
+    return draw.pick(lambda y: y - mean, lambda y: y + -h)(draw.copy(h)) + draw.vector(h)
+
+
+def _another_axis(h, draw):
+    term = draw.vector(h, draw.pick(*draw.others))
+    return draw.depthwise(draw.depthwise(h * term) + term) * term
+
+
+def _reshapes(h, draw):
+    shape = draw.pick((N * N, N, N), (N, N, N * N), (N, N * N, N), (N, 1, N, N, N))
+    scaled = lambda h: (h.reshape(shape) * draw.weights["vectors"][0].reshape(along)).reshape(SHAPE)
+    axis = draw.pick(*(i for i, extent in enumerate(shape) if extent == N))
+    along = [N if i == axis else 1 for i in range(len(shape))]
+    return scaled(draw.depthwise(scaled(h)))
+
+
+def _another_user(h, draw):
+    shifted = h + draw.term(h)
+    y = draw.depthwise(activated := draw.activation(shifted))
+    return draw.activation(y + draw.term(h)) * draw.pick(shifted, activated, y)
+
+
+def _sums_in_stages(h, draw):
+    y, first = draw.depthwise(h), draw.pick(*draw.others)
+    partial = draw.pick(y, y * y).sum(first, keepdims=True) / draw.pick(N, jnp.full(SHAPE, N, h.dtype))
+    return y + partial.sum(draw.others, keepdims=True) / N**2
+
+
+def _by_hand(h, draw):
+    half = h if h.dtype == jnp.float64 else h.astype(jnp.bfloat16)
+    return draw.norm(draw.depthwise(draw.activation(draw.norm(draw.layer(half))))).astype(h.dtype)
+
+
+def _inference_norm(h, draw):
+    y = (draw.layer(h) - draw.vector(h)) * (lax.rsqrt(draw.vector(h) ** 2) * draw.vector(h)) + draw.vector(h)
+    return draw.pick(draw.activation, lambda y: y + h)(y)
+
+
+BLOCKS = {
+    "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
+    "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
+    "standardised output": lambda h, draw: draw.standardise(draw.copy(h)),
+    "epilogue": _epilogue,
+    "an epilogue that cancels": _cancelling_epilogue,
+    "norms around a layer": lambda h, draw: draw.norm(draw.depthwise(draw.activation(draw.norm(draw.layer(h))))),
+    "a norm over other axes": lambda h, draw: draw.norm(draw.depthwise(h), draw.pick((1, 2), (0, 1, 3), (3,))),
+    "sums in stages": _sums_in_stages,
+    "terms along another axis": _another_axis,
+    "reshapes": _reshapes,
+    "another user": _another_user,
+    "scales after a product": lambda h, draw: draw.affine(draw.layer(h)),
+    "a norm in inference": _inference_norm,
+    "cast by hand": _by_hand,
+}
+
+# The mean and the spread of each channel of the input.
+VALUES = {
+    "ordinary": ([0, 0.5, -1, 2], [1, 1, 2, 0.5]),
+    "means far above the spread": ([3e3, -1e4, 1e3, 2e4], [0.3, 0.7, 1.1, 3]),
+    "constant channels": ([0.7, 0, -3.3, 0.1], [0, 0, 0, 1]),
+    "tiny": ([0, 0, 1e-6, 0], [1e-6, 1e-4, 1e-7, 1e-5]),
+    "huge": ([0, 0, 1e4, 0], [1e3, 3e3, 1e3, 1e4]),
+    "zeros": ([0] * N, [1] * N),
+    "inf and NaN": ([0] * N, [1] * N),
+}
+
+
+def _block(name, seed):
+    return lambda h, weights: BLOCKS[name](h, Draw(seed, weights))
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function of `x` and the weights. Successive seeds start with each block in turn, which so meets the input."""
+
+    seed: int
+
+    @functools.cached_property
+    def blocks(self):
+        """The name of each, that of the control flow around it, and the seed of its choices."""
+        rng, names = random.Random(self.seed), list(BLOCKS)
+        chosen = [names[self.seed % len(names)], *rng.choices(names, k=rng.choice([0, 0, 1, 2]))]
+        return [(name, rng.choice(["plain", "plain", rng.choice(_CONTROL_FLOW)]), rng.random()) for name in chosen]
+
+    def __call__(self, x, weights):
+        for name, wrapper, seed in self.blocks:
+            x = WRAPPERS[wrapper](_block(name, seed))(x, weights)
+        return x
+
+    def __str__(self):
+        return f"program {self.seed} ({'; '.join(f'{name}, {wrapper}' for name, wrapper, _ in self.blocks)})"
+
+    def weights(self, values):
+        rng, (mean, spread) = np.random.default_rng(self.seed), VALUES[values]
+        vectors = rng.uniform(0.5, 2, (N, N)) * rng.choice([-1, 1], (N, N))
+        filters = dict(depthwise=rng.normal(size=(3, 3, 1, N)) / 3, dense=rng.normal(size=(3, 3, N, N)) / 4)
+        return {name: np.float32(w) for name, w in dict(filters, vectors=vectors, mean=mean, spread=spread).items()}
+
+    def arguments(self, values, draw):
+        """`x` and the weights, a direction in which to move them, and a cotangent."""
+        rng, weights = np.random.default_rng([self.seed, draw]), self.weights(values)
+        x = np.float32(weights["mean"] + weights["spread"] * rng.normal(size=SHAPE))
+        if values == "zeros":
+            x *= rng.random(SHAPE) < 0.2
+        if values == "inf and NaN":
+            x[(0, *rng.integers(N, size=3))] = [np.inf, -np.inf, np.nan][draw % 3]
+        noise = lambda like: np.float32(rng.normal(size=like.shape))
+        moves = {name: noise(w) * (weights["spread"] if w.ndim == 1 else 1) for name, w in weights.items()}
+        return (x, weights), (noise(x) * weights["spread"], moves), noise(x)
+
+
+def _unfused_autocast(f):
+    def run(*args):
+        with mock.patch.object(driver, "PATTERNS", ()):
+            return precision.autocast(f)(*args)
+
+    return run
+
+
+class Rewriter(NamedTuple):
+    """`wrap(f)` should be about as accurate as `baseline(f)`. One that `freezes` closes over the weights."""
+
+    wrap: Callable
+    baseline: Callable = lambda f: f
+    dtype: type = jnp.float32
+    freezes: bool = False
+
+
+_X = jax.ShapeDtypeStruct(SHAPE, jnp.float32)
+REWRITERS = {
+    "accelerate": Rewriter(jconv.accelerate),
+    "autocast": Rewriter(precision.autocast, _unfused_autocast, jnp.float16),
+    "freeze": Rewriter(lambda f: jconv.freeze(f, _X), freezes=True),
+    "freeze of autocast": Rewriter(
+        lambda f: jconv.freeze(precision.autocast(f), _X), _unfused_autocast, jnp.float16, True
+    ),
+}
+
+
+def _with_derivatives(f, count):
+    """`f` of the first `count` arguments, its gradient, and the derivatives of both along a direction."""
+
+    # XLA would skip some roundings, and so make one of two programs look better than it is.
+    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    def run(args, direction, cotangent):
+        def first(*args):
+            y, pull_back = jax.vjp(f, *args)
+            return {"value": y, "gradient": pull_back(cotangent)}
+
+        results, moved = jax.jvp(first, args[:count], direction[:count])
+        return results | {"tangent": moved["value"], "second derivative": moved["gradient"]}
+
+    def named(*args):
+        leaves = jax.tree.leaves_with_path(run(*args))
+        return {jax.tree_util.keystr(path, simple=True, separator=" "): np.float64(leaf) for path, leaf in leaves}
+
+    return named
+
+
+def faults(program, rewriter):
+    """Yields a line for each result that `rewriter` makes much less accurate, for each kind of values.
+
+    An error is the largest in an array, against the program in float64. Rounding is a matter of luck, and may carry a
+    value across a ReLU's corner, so the rewriter's median error over several inputs must meet the baseline's worst.
+    """
+    rewriter, kinds, f = REWRITERS[rewriter], list(VALUES), lambda *args: program(*args)
+    if rewriter.freezes:  # Each set of weights is a compilation, so there is one, and inputs to suit it.
+        kinds = [kinds[program.seed // len(BLOCKS) % len(kinds)]]
+        f = lambda x: program(x, jax.tree.map(lambda w: jnp.asarray(w, x.dtype), program.weights(kinds[0])))
+    exact, baseline, rewritten = (
+        _with_derivatives(g, 1 if rewriter.freezes else 2) for g in (f, rewriter.baseline(f), rewriter.wrap(f))
+    )
+    by_hand = any(name == "cast by hand" for name, *_ in program.blocks)
+    eps = float(jnp.finfo(jnp.bfloat16 if by_hand else rewriter.dtype).eps)
+    for values in kinds:
+        inputs = [program.arguments(values, draw) for draw in range(_DRAWS)]
+        with jax.enable_x64():
+            wanted = [exact(*jax.tree.map(np.float64, args)) for args in inputs]
+        runs = [(want, baseline(*args), rewritten(*args)) for want, args in zip(wanted, inputs)]
+        for name in wanted[0]:
+            errors, allowed = zip(*(_errors(*(results[name] for results in run), eps, name) for run in runs))
+            if np.median(errors) > _SLACK * max(allowed):
+                yield f"{program}, {values}: {name} is off by {np.median(errors):.2g}, against {max(allowed):.2g}"
+
+
+def _errors(want, baseline, got, eps, name):
+    """The largest errors of `got` and of `baseline`, where the latter is finite. It counts as rounded at least once."""
+    known = np.isfinite(want) & np.isfinite(baseline)
+    largest = lambda array: np.nan_to_num(np.abs(array), nan=np.inf, posinf=np.inf).max(initial=0)
+    hides_a_nan = name == "value" and np.isfinite(got[np.isnan(want) & np.isnan(baseline)]).any()
+    want, baseline, got = want[known], baseline[known], got[known]
+    return np.inf if hides_a_nan else largest(got - want), largest(baseline - want) + eps * largest(want)

@@ -1,0 +1,94 @@
+"""Random programs mean the same under each rewriter, and faults that are planted in the rewriters show."""
+
+import itertools
+from unittest import mock
+
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax.interpreters import ad
+
+from jconv import primitives
+from jconv.ir import spellings
+from jconv.transforms.freeze import scales
+from jconv.transforms.fusion import affine, epilogue, moments, steps
+from tests import cases
+from tests.transforms.programs import RewriteTestCase
+from tests.transforms.random_programs import BLOCKS, REWRITERS, VALUES, Program, faults
+
+_SEEDS = range(len(BLOCKS) * len(VALUES))  # So `freeze` meets each block with each kind of values.
+_SAMPLE = [(seed, name) for i, name in enumerate(REWRITERS) for seed in cases.sample(_SEEDS, 2, seed=i)]
+
+
+def _mean_moved_past_the_scale(*args, fold=affine.fold):
+    centre, scale, bias = folded = fold(*args)
+    if centre is None or scale is None:
+        return folded
+    return affine.Affine(jnp.zeros_like(centre), scale, bias - centre * scale)
+
+
+def _any_division_is_a_mean(graph, op, value):
+    return spellings.scalar(op.inputs[1], graph.producers) if op.name == "div" else None
+
+
+def _any_axis_is_the_channels(graph, value, axis):
+    return value if value.aval.size == max(value.aval.shape, default=1) else None
+
+
+def _without_the_filters_tangent(primals, tangents, *, work, options, jvp=ad.primitive_jvps[primitives.fused_p]):
+    tangents = [jnp.zeros_like(p) if name == "w" else t for name, p, t in zip(work.operands, primals, tangents)]
+    return jvp(primals, tangents, work=work, options=options)
+
+
+# Each is a patch, the rewriter that it spoils, and the block that is there to catch it.
+PLANTED = {
+    "a mean folded as x * s - mean * s": (
+        mock.patch.object(affine, "fold", _mean_moved_past_the_scale),
+        "accelerate",
+        "standardised input",
+    ),
+    "a division that broadcasts taken for a mean": (
+        mock.patch.object(moments, "_count_divided_by", _any_division_is_a_mean),
+        "freeze",
+        "sums in stages",
+    ),
+    "a wrong channel axis": (
+        mock.patch.object(steps, "_per_channel", _any_axis_is_the_channels),
+        "freeze of autocast",
+        "terms along another axis",
+    ),
+    "a dropped tangent": (
+        mock.patch.dict(ad.primitive_jvps, {primitives.fused_p: _without_the_filters_tangent}),
+        "accelerate",
+        "standardised input",
+    ),
+    "a bias ahead of a term that cancels": (
+        mock.patch.object(epilogue, "_why_not_after", lambda *_: None),
+        "accelerate",
+        "an epilogue that cancels",
+    ),
+    "a mean that cancels folded into the weights": (
+        mock.patch.object(scales, "_MOST_CANCELLED", jnp.inf),
+        "freeze",
+        "standardised output",
+    ),
+}
+
+
+class RandomProgramTest(RewriteTestCase):
+    @parameterized.parameters(_SAMPLE)
+    def test_a_rewriter_keeps_the_meaning(self, seed, rewriter):
+        self.assertEqual(list(faults(Program(seed), rewriter)), [])
+
+    @parameterized.parameters(*PLANTED)
+    def test_a_planted_fault_is_caught(self, name):
+        patch, rewriter, block = PLANTED[name]
+        programs = (Program(seed) for seed in range(40 * len(BLOCKS)))
+        shortest = (each for each in programs if [step[:2] for step in each.blocks] == [(block, "plain")])
+        with patch:
+            caught = next((each for each in itertools.islice(shortest, 8) if any(faults(each, rewriter))), None)
+        self.assertIsNotNone(caught)
+        self.assertEqual(list(faults(caught, rewriter)), [])
+
+
+if __name__ == "__main__":
+    absltest.main()
