@@ -39,12 +39,12 @@ def dtype_or_none(value: Any) -> np.dtype | None:
         return None
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the innermost line outside jconv, precision, JAX and its model libraries."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_THROUGH:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def gist(error: Exception) -> str:

@@ -2,18 +2,24 @@
 
 from precision.cast.autocast import autocast, full_precision
 from precision.cast.explain import explain
-from precision.check.blame import Fault
+from precision.check.faults import Fault
 from precision.check.report import Report
-from precision.check.verify import search, verify
+from precision.check.search import search
+from precision.check.verify import verify
 from precision.loss_scale import LossScale
+from precision.monitor import HeadroomWarning, Health, Monitor, StalledError
 from precision.policy import Policy
 from precision.training import skip_nonfinite, value_and_grad
 
 __all__ = [
     "Fault",
+    "HeadroomWarning",
+    "Health",
     "LossScale",
+    "Monitor",
     "Policy",
     "Report",
+    "StalledError",
     "autocast",
     "explain",
     "full_precision",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jconv.ir import calls, tracing
+from jconv import compat
+from jconv.ir import calls, names, tracing
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program
 from jconv.transforms.unfuse import unfused
-from precision.cast.painting import CUSTOM_CALLS
+from precision.check.lifting import is_half, product_dtypes
 from precision.pins import Pins
 
-_HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
+# On a CPU, LLVM's optimiser takes 8 ms for an op, and saves 10 ns for each element in each of a few dozen runs.
+_ELEMENTS_WORTH_OPTIMISING = 100_000
 
 
 class CheckedCall:
@@ -27,9 +30,10 @@ class CheckedCall:
       program: `f`, traced.
       in_float32: the same, without the work of any `autocast` inside `f`.
       inner_policies: the policy of each such `autocast`.
+      own_dtypes: the half dtypes of the products in `f` as it is written.
       inputs: the arrays among the arguments, then a cotangent for each differentiated output.
       paths: the name of each result: the outputs, then the gradients.
-      is_gradient, is_float: which results are.
+      is_gradient, is_float, is_bfloat16: which results are.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class CheckedCall:
             with tracing.suspended(suspension):
                 self.in_float32 = unfused(tracing.trace(f, args).program)
         self.inner_policies = list(dict.fromkeys(suspension.settings))
+        self.own_dtypes = product_dtypes(self.program)
         self.arguments = call.leaves()
         self.pins = Pins(self.program, [leaf.path for leaf in self.arguments])
         outputs = _output_paths(skeleton, len(self.program.outputs), has_aux)
@@ -58,11 +63,18 @@ class CheckedCall:
             raise TypeError(f"f returns {lack}")
         self.paths = [*outputs, *(f"grad/{self.arguments[i].path}" for i in self._moving)]
         self.is_gradient = np.arange(len(self.paths)) >= len(outputs)
-        self.is_float = np.array([_is_float(v.aval) for v in self.program.outputs] + [True] * len(self._moving))
+        avals = [value.aval for value in (*self.program.outputs, *(self.program.inputs[i] for i in self._moving))]
+        self.is_float = np.array(list(map(_is_float, avals)))
+        self.is_bfloat16 = np.array([aval.dtype == jnp.bfloat16 for aval in avals])
         self._refs = [isinstance(array, jax.Ref) for array in call.arrays]
         rng = np.random.default_rng(0)
         cotangents = [_cotangent(rng, self.program.outputs[i].aval) for i in self._seeded]
         self.inputs = [array[...] if is_ref else array for array, is_ref in zip(call.arrays, self._refs)] + cotangents
+
+    @functools.cached_property
+    def layers(self) -> dict[Op, str]:
+        """The layer of each op of `program`."""
+        return names.layer_names(self.program, [leaf.path for leaf in self.arguments])
 
     def differentiate(self, interpreter: Interpreter, program: Program) -> Callable[..., list[Any]]:
         """A function from `inputs` and a loss scale to the results. The gradients are still scaled."""
@@ -90,37 +102,28 @@ class CheckedCall:
 
     def staged(self, interpreter: Interpreter, program: Program) -> Program:
         """`differentiate`'s function as a program, in which the backward pass is ops like any others."""
-        return Program.from_jaxpr(jax.make_jaxpr(self.differentiate(interpreter, program))(*self.inputs, np.float32(1)))
+        jaxpr = jax.make_jaxpr(self.differentiate(interpreter, program))(*self.inputs, np.float32(1))
+        return Program.from_jaxpr(compat.without_dead_code(jaxpr))
 
     def fetch(self, results: Sequence[Any], scale: float) -> list[np.ndarray]:
-        """The results as NumPy floats of at least 32 bits, with the gradients unscaled."""
+        """The results in NumPy, with half floats widened and the gradients unscaled."""
         fetched = []
         for result, is_gradient in zip(results, self.is_gradient):
             is_key = jnp.issubdtype(result.dtype, jax.dtypes.prng_key)
             array = np.asarray(jax.random.key_data(result) if is_key else result)
             if array.dtype == jax.dtypes.float0:
                 array = np.zeros(array.shape, np.float32)
-            array = array.astype(np.float32 if is_half(array) else np.result_type(array.dtype, np.float32), copy=False)
-            fetched.append(array / array.dtype.type(scale) if is_gradient else array)
+            if _is_float(array) and array.itemsize < 4:
+                array = array.astype(np.float32)
+            fetched.append(array / array.dtype.type(scale) if is_gradient and scale != 1 else array)
         return fetched
 
 
-class Differentiated(Interpreter):
-    """For a staged program. Nothing will differentiate it again, so a custom derivative is just its function."""
-
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        return self.run(op.bodies[0].program, args) if op.name in CUSTOM_CALLS else super().apply(op, args)
-
-
-def is_half(aval: Any) -> bool:
-    return getattr(aval, "dtype", None) in _HALVES
-
-
-def halves_made(op: Op) -> set[np.dtype]:
-    """The half dtypes that `op` computes in or gives."""
-    computed = [op.params["spec"].compute_dtype] if "spec" in op.params else []
-    given = [value.aval.dtype for value in op.outputs if is_half(value.aval)]
-    return {*given, *(dtype for dtype in computed if dtype in _HALVES)}
+def jit_for_a_few_runs(f: Callable[..., Any], program: Program) -> Callable[..., Any]:
+    """`jit` of a function that runs `program`, compiled only as well as that is worth."""
+    sizes = [getattr(value.aval, "size", 0) for op in program.walk() for value in op.outputs]
+    is_small = jax.default_backend() == "cpu" and sum(sizes) < _ELEMENTS_WORTH_OPTIMISING * len(sizes)
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0} if is_small else None)
 
 
 def _is_float(array: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv.ir import source
-from precision.check.blame import Fault
+from precision.check.faults import Fault
 from precision.check.ranges import Range
 
 
@@ -56,8 +56,9 @@ def _draw_limits(ax: Any, dtype: np.dtype) -> None:
 
 
 def _mark(ax: Any, ranges: Sequence[Range], fault: Fault) -> None:
-    """Points at the most extreme of the half ops on the fault's line."""
-    there = [(i, x) for i, x in enumerate(ranges) if x.half and (x.source, x.phase) == (fault.source, fault.phase)]
+    """Points at the most extreme of the half ops on the fault's line, in its layer."""
+    place = fault.source, fault.layer, fault.phase
+    there = [(i, x) for i, x in enumerate(ranges) if x.half and (x.source, x.layer, x.phase) == place]
     points = [(i, found.largest if fault.kind == "overflow" else found.typical) for i, found in there]
     if points:
         point = (min if fault.kind == "underflow" else max)(points, key=lambda point: point[1])

@@ -15,22 +15,25 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import ad_checkpoint, lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Program, Value
-from precision.cast.casting import Caster, Held, at_highest_precision
+from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
-from precision.check.checked_call import CheckedCall, Differentiated, halves_made, is_half
-from precision.policy import LISTS, PRODUCTS, Policy
+from precision.check.checked_call import CheckedCall, jit_for_a_few_runs
+from precision.check.corners import Corners, Holder, Tape
+from precision.check.lifting import halves_used, has_half, is_float, is_half
+from precision.policy import PRODUCTS, Policy
 
 Phase = Literal["forward", "backward"]
-Kind = Literal["overflow", "underflow", "rounding", "nonfinite"]
+Effect = Literal["overflow", "underflow", "rounding"]
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
-EFFECTS: tuple[Kind, ...] = ("overflow", "underflow", "rounding")
+EFFECTS: tuple[Effect, ...] = ("overflow", "underflow", "rounding")
 
 _TAG = "precision_site_"
+_EXACT = Policy().clear - {"scatter"}  # These ops only move or compare values.
 
 
 class Switch(NamedTuple):
@@ -45,31 +48,70 @@ def phase_of(op: Op) -> Phase:
     return "backward" if op.is_backward and "rematted_computation" not in op.scopes else "forward"
 
 
+def is_cast_by_hand(site: Op) -> bool:
+    """Whether `site` is in half as the user wrote it, so that no pin can take it out."""
+    return any(map(has_half, site.walk()))
+
+
 class Simulation:
-    """`switches` are in the order of execution. A setting has a row for each, and a column for each of `EFFECTS`."""
+    """`switches` are in the order of execution, and `rows` gives the switch of each op of `program` that rounds."""
 
     def __init__(self, checked: CheckedCall, painting: Painting) -> None:
-        self.checked, self.policy = checked, painting.policy
+        self.checked, self.painting = checked, painting
         tagger = _Tagger(checked.program, painting)
-        self.program = checked.staged(tagger, checked.program)
+        self.program = program = checked.staged(tagger, checked.program)
         indices: dict[Switch, int] = {}
         self.rows: dict[Op, int] = {}
-        for op in self.program.walk():
-            tags = [scope for scope in op.scopes if scope.startswith(_TAG)]
-            if tags and not op.bodies and _has_half(op):
-                site = tagger.sites[int(tags[-1].removeprefix(_TAG))]
-                switch = Switch(site, phase_of(op), op.source if site.bodies else site.source)
-                self.rows[op] = indices.setdefault(switch, len(indices))
+        self.sites: dict[Op, Op] = {}  # The op of the user's that each op came from.
+        for op in program.walk():
+            if tags := [scope for scope in op.scopes if scope.startswith(_TAG)]:
+                self.sites[op] = site = tagger.sites[int(tags[-1].removeprefix(_TAG))]
+                if not op.bodies and has_half(op):
+                    switch = Switch(site, phase_of(op), op.source if site.bodies else site.source)
+                    self.rows[op] = indices.setdefault(switch, len(indices))
         self.switches = list(indices)
-        self._compiled = jax.jit(lambda inputs, setting: Simulator(self, setting).simulate(inputs))
+        self.corners = Corners(program)
+        self._compiled = jit_for_a_few_runs(
+            lambda inputs, *options: _Simulator(self.corners, *options, self.rows).record(program, inputs), program
+        )
 
-    def setting(self, on: Sequence[int] = (), effects: Sequence[Kind] = EFFECTS) -> np.ndarray:
-        setting = np.zeros((len(self.switches), len(EFFECTS)), bool)
-        setting[list(on)] = [effect in effects for effect in EFFECTS]
-        return setting
+    @property
+    def unrounded(self) -> list[np.ndarray]:
+        """The results with every switch off."""
+        return self._exact[0]
 
-    def run(self, setting: np.ndarray, scale: float) -> list[np.ndarray]:
-        return self.checked.fetch(self._compiled([*self.checked.inputs, np.float32(scale)], setting), scale)
+    def run(
+        self, rows: Sequence[int], scale: float, effects: Sequence[Effect] = EFFECTS, gain: float = 1, held: bool = True
+    ) -> list[np.ndarray]:
+        """The results with `effects` on in `rows`, and each rounding error multiplied by `gain`."""
+        setting = self._setting()
+        rounding = gain * ("rounding" in effects)
+        setting[list(rows)] = "overflow" in effects, "underflow" in effects, rounding, rounding
+        radii = abs(gain) * self._radii if held else self.corners.radii(0)
+        return self.checked.fetch(self._run(self._exact[1], radii, setting, scale)[0], scale)
+
+    @functools.cached_property
+    def _exact(self) -> tuple[list[np.ndarray], Tape]:
+        results, tape = self._run(self.corners.blank(), self.corners.radii(0), self._setting(), 1)
+        return self.checked.fetch(results, 1), jax.device_get(tape)
+
+    @functools.cached_property
+    def _radii(self) -> np.ndarray:
+        """Rounding the operands of products is what half precision cannot do without. Ties that near are held."""
+        if not self.corners.ops:
+            return self.corners.radii(0)
+        setting, tape = self._setting(), self._exact[1]
+        setting[:, -1] = 1
+        rounded = jax.device_get(self._run(tape, self.corners.radii(np.inf), setting, 1)[1])
+        eps = max(float(jnp.finfo(dtype).eps) for dtype in (self.painting.policy.dtype, *self.checked.own_dtypes))
+        return self.corners.explained(tape, rounded, eps)
+
+    def _setting(self) -> np.ndarray:
+        """Overflow, underflow, and the gains on the rounding errors of results and of products' operands."""
+        return np.zeros((len(self.switches), 4), np.float32)
+
+    def _run(self, tape: Tape, radii: np.ndarray, setting: np.ndarray, scale: float) -> tuple[list[Any], Tape]:
+        return self._compiled([*self.checked.inputs, np.float32(scale)], tape, radii, setting)
 
 
 class _Tagger(Caster):
@@ -89,7 +131,7 @@ class _Tagger(Caster):
                     self._inherit(body.program.inputs, [op.inputs[i] for i in body.operands])
                     self._number(body.program)
                 self._inherit(op.outputs, op.bodies[0].program.outputs)
-            elif any(map(self._painting.touches_half, op.walk())):
+            else:
                 self._tags.update(dict.fromkeys([op, *op.outputs], f"{_TAG}{len(self.sites)}"))
                 self.sites.append(op)
 
@@ -105,73 +147,46 @@ class _Tagger(Caster):
 
     def _read(self, arrays: dict[Held, Any], value: Value, half: bool) -> Any:
         """No cast is shared. One to float32 rounds the cotangent, which only a pin on the value's maker prevents."""
+        if half and value.constant is not None and not _fits(value.constant, self._half):
+            # JAX would round a bare constant now, where no switch can undo it.
+            return ad_checkpoint.checkpoint_name(jnp.asarray(value.constant), "constant").astype(self._half)
         forms = {form: arrays[form] for form in ((value, False), (value, True)) if form in arrays}
         with self._scope(value) if not half and self._painting.is_half(value) else contextlib.nullcontext():
             return super()._read(forms, value, half)
 
 
-class Simulator(Differentiated):
-    """Holds every half value in float32."""
+def _fits(constant: Any, dtype: np.dtype) -> bool:
+    with np.errstate(over="ignore"):
+        return np.ndim(constant) == 0 and float(np.asarray(constant).astype(dtype)) == float(constant)
 
-    def __init__(self, simulation: Simulation, setting: Any) -> None:
-        self._simulation, self._setting = simulation, setting
 
-    def simulate(self, inputs: Sequence[Any]) -> list[Any]:
-        return self.run(self._simulation.program, inputs)
+class _Simulator(Holder):
+    def __init__(self, corners: Corners, tape: Tape, radii: Any, setting: Any, rows: dict[Op, int]) -> None:
+        super().__init__(corners, tape, radii)
+        self._setting, self._rows = setting, rows
 
-    def enters(self, op: Op) -> bool:
-        return True
-
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        return list(map(_widened, super().run(program, args)))
-
-    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        args = list(map(_widened, args))
-        if op.bodies:
-            return super().apply(op, args)
-        policy, row = self._simulation.policy, self._simulation.rows.get(op)
-        if row is None or not _can_widen(op, policy):
-            own = [arg.astype(value.aval.dtype) if is_half(value.aval) else arg for arg, value in zip(args, op.inputs)]
-            changes = at_highest_precision(op) if op.name in PRODUCTS and not _has_half(op) else {}
-            return list(map(_widened, op.bind(own, **changes)))
-        rounded = functools.partial(_rounded, setting=self._setting, row=row, dtype=policy.dtype)
-        changes = {key: np.dtype(np.float32) for key, value in op.params.items() if _is_half_dtype(value)}
+    def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op not in self._rows or op.name in _EXACT:
+            return super().compute(op, args)
+        rounded = functools.partial(_rounded, setting=self._setting, row=self._rows[op])
+        dtypes = [value.aval.dtype if is_half(value.aval) else None for value in op.outputs]
         if op.name in PRODUCTS:
-            args, changes = list(map(rounded, args)), changes | at_highest_precision(op)
-            if "spec" in changes:
-                changes["spec"] = changes["spec"].replace(compute_dtype=np.dtype(np.float32))
-        results = op.bind(args, **changes)
-        if op.name in policy.clear:
-            return results
-        # cuDNN returns a dense filter gradient in half, whatever the filter's dtype.
-        in_half = op.name == primitives.filter_grad_p.name and not op.params["spec"].is_depthwise
-        return [rounded(result) if in_half or is_half(v.aval) else result for result, v in zip(results, op.outputs)]
+            half = op.params["spec"].compute_dtype if "spec" in op.params else op.inputs[0].aval.dtype
+            if half in halves_used(op):
+                args = [rounded(arg, dtype=half, is_operand=True) if is_float(arg) else arg for arg in args]
+                # cuDNN returns a dense filter gradient in half, whatever the filter's dtype.
+                if op.name == primitives.filter_grad_p.name and not op.params["spec"].is_depthwise:
+                    dtypes = [half]
+        return [y if dtype is None else rounded(y, dtype=dtype) for y, dtype in zip(super().compute(op, args), dtypes)]
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def _rounded(x: jax.Array, setting: jax.Array, row: int, dtype: np.dtype) -> jax.Array:
-    overflow, underflow, rounding = lax.dynamic_index_in_dim(setting, row, keepdims=False)
-    half = jnp.finfo(dtype)
-    y = jnp.where(rounding, lax.reduce_precision(x, 8, half.nmant), x)
+@functools.partial(jax.jit, static_argnames=("dtype", "is_operand"))
+def _rounded(x: jax.Array, setting: jax.Array, row: int, dtype: np.dtype, is_operand: bool = False) -> jax.Array:
+    overflow, underflow, *gains = lax.dynamic_index_in_dim(setting, row, keepdims=False, allow_negative_indices=False)
+    half, size = jnp.finfo(dtype), jnp.abs(x)
+    y = jnp.where(size < 1e38, x + gains[is_operand] * (lax.reduce_precision(x, 8, half.nmant) - x), x)
     if dtype == jnp.bfloat16:
         return y
-    step = float(half.smallest_subnormal)
-    y = jnp.where(underflow & (jnp.abs(x) < float(half.tiny)), jnp.round(x / step) * step, y)
-    return jnp.where(overflow & (jnp.abs(x) >= float(half.max) + 16), x * jnp.inf, y)  # 16 is half a step there.
-
-
-def _widened(array: Any) -> Any:
-    return jnp.asarray(array, jnp.float32) if is_half(array) and not isinstance(array, jax.Ref) else array
-
-
-def _is_half_dtype(parameter: Any) -> bool:
-    return isinstance(parameter, np.dtype) and parameter in (jnp.float16, jnp.bfloat16)
-
-
-def _has_half(op: Op) -> bool:
-    return bool(halves_made(op)) or any(is_half(value.aval) for value in op.inputs)
-
-
-def _can_widen(op: Op, policy: Policy) -> bool:
-    """An unknown primitive may be tied to its dtypes, as a kernel or a callback is."""
-    return op.name == "convert_element_type" or any(op.name in getattr(policy, name) for name in LISTS)
+    # Near 0.75, float32's steps are those of float16's subnormals. 16 is half a step at float16's largest value.
+    y = jnp.where(size < underflow * float(half.tiny), (x + 0.75 * underflow) - 0.75 * underflow, y)
+    return jnp.where(size * overflow >= float(half.max) + 16, x * jnp.inf, y)

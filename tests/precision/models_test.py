@@ -19,13 +19,7 @@ class ModelsTest(parameterized.TestCase):
         loss, args = networks.LOSSES[name]()
         products = [row for row in precision.explain(loss, *args) if row.op in PRODUCTS]
         self.assertEqual({row.compute_dtype.name for row in products}, {"float16"})
-        report = precision.verify(loss, *args, has_aux=True)
-        self.assertEmpty(report.faults, report)
-        if name == "mobilenet" and report.sensitive:  # Rounding moves its ReLUs' inputs across their kinks.
-            errors, baseline = zip(*((leaf.error, leaf.baseline_error) for leaf in report.leaves))
-            self.assertLess(max(errors), 4 * max(baseline))
-        else:
-            report.raise_if_failed()
+        precision.verify(loss, *args, has_aux=True).raise_if_failed()
 
     def test_a_whole_step_updates_weights_and_statistics_as_float32_does(self):
         loss, (params, stats, x) = networks.mobilenet()

@@ -4,6 +4,7 @@ import io
 import math
 from unittest import mock
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import matplotlib.figure
@@ -146,11 +147,12 @@ class FaultsTest(parameterized.TestCase):
         self.assertEqual((report.ok, report.dtype), (True, jnp.bfloat16))
 
     def test_jaxs_debugging_and_promotion_settings_do_not_stop_it(self):
-        f = network(sound, overflow_forward)
+        f, args = network(sound, overflow_forward), operands()
         with jax.debug_nans(True), jax.debug_infs(True), jax.numpy_dtype_promotion("strict"):
-            report = precision.verify(f, *operands())
-            report.plot(matplotlib.figure.Figure().subplots())
-            policy = precision.search(f, *operands(), progress=False)
+            with jax.transfer_guard("disallow"):
+                report = precision.verify(f, *args)
+                report.plot(matplotlib.figure.Figure().subplots())
+                policy = precision.search(f, *args, progress=False)
             fast = precision.autocast(f, policy)(*operands())
         self.assertEqual(report.faults[0].source, marked_line(overflow_forward))
         self.assertLess(relative_error(fast, f(*operands())), 2e-3)
@@ -190,8 +192,12 @@ class FaultsTest(parameterized.TestCase):
         report = precision.verify(f, *operands())
         self.assertEqual((report.ok, report.faults, report.sensitive), (False, (), True))
         self.assertStartsWith(str(report), "NOT SHOWN: the model is too sensitive")
-        with self.assertRaisesRegex(ValueError, "too sensitive.*Verify after some training"):
-            precision.search(f, *operands(), progress=False)
+        self.assertRegex(
+            " ".join(str(report).split()), r"Most of the error is the rounding at verify_test.py:\d+, in w"
+        )
+        with self.assertWarnsRegex(UserWarning, "only float32 can pass"):
+            policy = precision.search(f, *operands(), progress=False)
+        precision.verify(f, *operands(), policy=policy).raise_if_failed()
 
 
 class LeavesTest(parameterized.TestCase):
@@ -229,10 +235,9 @@ class LeavesTest(parameterized.TestCase):
         self.assertTrue(report.ok, report)
         self.assertGreater(report.scale, 1)
 
-    @parameterized.parameters("float64", "bfloat16")
-    def test_says_if_nothing_was_cast(self, dtype):
-        with jax.enable_x64(dtype == "float64"):
-            report = precision.verify(network(sound), *(jnp.asarray(array, dtype) for array in operands()))
+    def test_says_if_nothing_was_cast(self):
+        with jax.enable_x64(True):
+            report = precision.verify(network(sound), *(jnp.asarray(array, "float64") for array in operands()))
         self.assertStartsWith(str(report), "OK, but no op ran in float16")
         self.assertEqual(report.scale, 1)
 
@@ -304,6 +309,10 @@ class ReportTest(absltest.TestCase):
         (ax,) = report.plot(matplotlib.figure.Figure().subplots()).axes
         (mark,) = (text for text in ax.texts if text.get_text().startswith("overflow"))
         self.assertGreater(mark.xy[1], 65504)
+        copy = cloudpickle.loads(cloudpickle.dumps(report))
+        self.assertEqual((copy, str(copy)), (report, str(report)))
+        with self.assertRaisesRegex(ValueError, "pickled.*plot the original"):
+            copy.plot()
 
 
 class SearchTest(parameterized.TestCase):
