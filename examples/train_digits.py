@@ -64,18 +64,21 @@ def autocast_step(optimizer):
     return step
 
 
-def train(name, step, state, batches):
-    """Returns the trained parameters, and the median time of a step in milliseconds."""
-    step, times_ms = jax.jit(step), []
+def train(name, step, state, batches, monitor):
+    """Returns the trained parameters, the median time of a step in milliseconds, and the monitor's last reading."""
+    step, times_ms, health = jax.jit(step), [], None
     columns = *rich.progress.Progress.get_default_columns(), rich.progress.TextColumn("{task.fields[status]}")
     with rich.progress.Progress(*columns) as progress:
         task = progress.add_task(f"{name:<9}", total=len(batches), status="compiling")
-        for batch in batches:
+        for i, batch in enumerate(batches):
             start = time.perf_counter()
             value, state = jax.block_until_ready(step(*state, batch))
             times_ms.append(1e3 * (time.perf_counter() - start))
+            if monitor:
+                params, _, scale = state
+                health = monitor(i, scale, params, batch) or health
             progress.update(task, advance=1, status=f"loss {value:.3f}")
-    return state[0], statistics.median(times_ms)
+    return state[0], statistics.median(times_ms), health
 
 
 def load_digits():
@@ -104,16 +107,19 @@ def main(_):
     print(jconv.explain(jax.grad(precision.autocast(loss)), params, batches[0]), end="\n\n")
 
     runs = {
-        "float32": (float32_step(optimizer), (params, opt_state), Network().apply),
+        "float32": (float32_step(optimizer), (params, opt_state), Network().apply, None),
         "autocast": (
             autocast_step(optimizer),
             (params, opt_state, precision.LossScale()),
             precision.autocast(Network().apply),
+            precision.Monitor(loss),
         ),
     }
     lines = []
-    for name, (step, state, predict) in runs.items():
-        trained, step_ms = train(name, step, state, batches)
+    for name, (step, state, predict, monitor) in runs.items():
+        trained, step_ms, health = train(name, step, state, batches, monitor)
+        if health:
+            print(f"\nHow far is float16 from overflowing?\n\n{health}")
         accuracy = np.mean(jax.jit(predict)(trained, test_images).argmax(-1) == test_labels)
         lines.append(f"{name:<9} test accuracy {accuracy:.1%}   step time {step_ms:.2f} ms")
     if jax.default_backend() == "cpu":

@@ -111,11 +111,11 @@ class Monitor:
 
     def _poll(self, step: int, scale: LossScale, args: Sequence[Any]) -> None:
         """Reads the count of skipped steps if it is there, or else keeps a copy, which no later step can donate."""
-        if not isinstance(scale.skipped, jax.Array) or scale.skipped.is_ready():
+        if _is_ready(scale.skipped):
             self._note(step, _read(scale.skipped), scale, args)
         elif self._awaited is None:
             self._awaited = step, _copy(scale.skipped)
-        elif self._awaited[1].is_ready():
+        elif _is_ready(self._awaited[1]):
             self._note(self._awaited[0], _read(self._awaited[1]), scale, args)
 
     def _note(
@@ -129,10 +129,11 @@ class Monitor:
             return
         # A scale that adapts has fallen to nothing by now, and is not the cause. One that cannot fall may be.
         is_stuck = _read(scale.period) == 0 or _read(scale.value) == _read(scale.minimum) >= 1
-        report = verify(self._f, *args, **({"scale": health.scale} if is_stuck else {}) | self._keywords)
-        cause = "These arguments pass, so look for NaN in other batches or in the rest of the step. " * report.ok
+        keywords: dict[str, Any] = {"scale": health.scale} if is_stuck else {}
+        report = verify(self._f, *args, **keywords | self._keywords)
+        cause = " These arguments pass, so look for NaN in other batches or in the rest of the step." * report.ok
         stall = f"{health.skipped} steps in a row were skipped, up to step {health.step}."
-        raise StalledError(f"{stall} {cause}\n{report}", report)
+        raise StalledError(f"{stall}{cause}\n{report}", report)
 
     def _measure(self, step: int, scale: LossScale | None, args: Sequence[Any]) -> Health:
         with experimenting():
@@ -143,16 +144,20 @@ class Monitor:
             state = (None, 0) if scale is None else (_read(scale.value), _read(scale.skipped))
             health = self._gauges[key].read(arrays, step, *state)
         if health.headroom < _LEAST_HEADROOM:
+            place = faults.place(health.source, health.layer)
             errors.warn(
-                f"on step {step}, the headroom at {faults.place(health.source, health.layer)} is {health.headroom:.2g}; "
-                "under 1, its values overflow. Hold them down with weight decay or a norm, keep that op in float32, "
-                "or use bfloat16",
+                f"on step {step}, the headroom is {health.headroom:.2g} at {place}; under 1, its values overflow. "
+                "Hold them down with weight decay or a norm, keep that op in float32, or use bfloat16",
                 HeadroomWarning,
             )
         return health
 
 
 _copy = jax.jit(lambda count: count + 0)
+
+
+def _is_ready(number: Any) -> bool:
+    return not hasattr(number, "is_ready") or number.is_ready()
 
 
 def _read(number: Any) -> Any:

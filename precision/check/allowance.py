@@ -42,12 +42,12 @@ class Allowance:
 def allowance(reference: Reference, draws: int) -> Allowance:
     errors, coarseness = np.minimum(reference.held_baselines(draws), 1e30), reference.coarseness
     usual = np.sqrt(np.square(errors).mean(0))
-    # The error of a few numbers varies from run to run. So does one that all come by through a few, such as the logits.
+    # The error of a few numbers varies from run to run. So does one that a few cause, such as the logits.
     twice = 2 * usual * [1 + 2 / np.sqrt(max(want.size, 1)) for want in reference.want]
     twice = np.maximum(twice, np.minimum(errors.mean(0) + 6 * errors.std(0, ddof=1), _MOST_BY_CHANCE))
 
-    most = min(_MOST_FOR_A_PRODUCT * _depth(reference.checked.program), _MOST)
-    most = np.where(coarseness > 1, most, max(most, _MOST_IF_SHALLOW))
+    by_depth = min(_MOST_FOR_A_PRODUCT * _depth(reference.checked.program), _MOST)
+    most = np.where(coarseness > 1, by_depth, max(by_depth, _MOST_IF_SHALLOW))
     allowed = np.minimum(coarseness * twice, most)
     if (cancels := _cancels(reference, usual)).any():
         # What is left is noise in any dtype, and need only be small beside the other gradients.

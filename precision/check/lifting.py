@@ -47,7 +47,7 @@ class Lifted(Interpreter):
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         """Runs an op that holds no others, on widened operands."""
-        if has_half(op) and not _can_lift(op):
+        if has_half(op) and not can_lift(op):
             own = [arg.astype(value.aval.dtype) if is_half(value.aval) else arg for arg, value in zip(args, op.inputs)]
             return list(map(widened, op.bind(own)))
         changes = {key: _lifted(value) for key, value in op.params.items()} if has_half(op) else {}
@@ -91,7 +91,7 @@ def widened(array: Any) -> Any:
     return jnp.asarray(array, jnp.float32) if is_half(array) and not isinstance(array, jax.Ref) else array
 
 
-def _can_lift(op: Op) -> bool:
+def can_lift(op: Op) -> bool:
     """An unknown primitive may be tied to its dtypes, as a kernel or a callback is. So is a write to a half ref."""
     has_ref = any(not isinstance(value.aval, jax.core.ShapedArray) for value in [*op.inputs, *op.outputs])
     is_opaque = any(core.jaxprs_in_params(op.params)) and not op.name.startswith(("scatter", "reduce"))

@@ -45,11 +45,9 @@ def measure(simulation: Simulation, scale: float) -> list[Range]:
     found = []
     for op, row in Probe(simulation.program, statistics, merge)([*checked.inputs, np.float32(scale)]).items():
         smallest, largest, spoils, spoilt, log_sum, count = row.tolist()
-        sizes = (-smallest, 2 ** (log_sum / count), largest) if count else (0.0, 0.0, 0.0)
-        layer, half = (
-            checked.layers[simulation.sites[op]] if op in simulation.sites else "",
-            is_half(op.outputs[0].aval),
-        )
+        sizes: tuple[float, float, float] = (-smallest, 2 ** (log_sum / count), largest) if count else (0, 0, 0)
+        layer = checked.layers[simulation.sites[op]] if op in simulation.sites else ""
+        half = is_half(op.outputs[0].aval)
         found.append(Range(op.name, op.source, layer, phase_of(op), half, *sizes, bool(spoils), bool(spoilt)))
     return found
 

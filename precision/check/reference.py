@@ -44,7 +44,9 @@ class Settings:
         if self.given_scale is not None and not 0 < self.given_scale < math.inf:
             raise ValueError(f"scale must be a positive number or a LossScale, but is {self.scale!r}")
         for name in "rtol", "grad_rtol", "atol":
-            if (value := getattr(self, name)) is not None and not (isinstance(value, numbers.Real) and value >= 0):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, numbers.Real) and float(value) >= 0
+            ):
                 raise ValueError(f"{name} must be a number that is not negative, but is {value!r}")
 
     @functools.cached_property

@@ -69,7 +69,7 @@ class Report(tables.Printable):
         shown = self.leaves
         if not full and len(shown) > _SHOWN_LEAVES:
             shown = (shown[0], *sorted(shown[1:], key=_badness, reverse=True)[: _SHOWN_LEAVES - 1])
-        held = ("ties held", "allowed") if self.leaves[0].held_error is not None else ()
+        held = ("ties held",) if self.leaves[0].held_error is not None else ()
         notes = [
             f"{i}. {x.kind}, {x.phase}, at {faults.place(x.source, x.layer)} ({x.op}). {x.remedy}"
             for i, x in enumerate(self.faults, 1)
@@ -85,5 +85,5 @@ def _badness(leaf: Leaf) -> tuple[bool, float]:
 
 
 def _cells(leaf: Leaf) -> tuple[str, ...]:
-    numbers = leaf.error, leaf.baseline_error, leaf.tolerance, leaf.held_error, leaf.held_tolerance
+    numbers = leaf.error, leaf.baseline_error, leaf.tolerance, leaf.held_error
     return leaf.path, *(f"{number:.1e}" for number in numbers if number is not None), "ok" if leaf.ok else "FAIL"

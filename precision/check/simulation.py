@@ -23,7 +23,7 @@ from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
 from precision.check.checked_call import CheckedCall, jit_for_a_few_runs
 from precision.check.corners import Corners, Holder, Tape
-from precision.check.lifting import halves_used, has_half, is_float, is_half
+from precision.check.lifting import can_lift, halves_used, has_half, is_float, is_half
 from precision.policy import PRODUCTS, Policy
 
 Phase = Literal["forward", "backward"]
@@ -72,7 +72,7 @@ class Simulation:
         self.switches = list(indices)
         self.corners = Corners(program)
         self._compiled = jit_for_a_few_runs(
-            lambda inputs, *options: _Simulator(self.corners, *options, self.rows).record(program, inputs), program
+            lambda inputs, *options: _Simulator(self, *options).record(program, inputs), program
         )
 
     @property
@@ -161,13 +161,17 @@ def _fits(constant: Any, dtype: np.dtype) -> bool:
 
 
 class _Simulator(Holder):
-    def __init__(self, corners: Corners, tape: Tape, radii: Any, setting: Any, rows: dict[Op, int]) -> None:
-        super().__init__(corners, tape, radii)
-        self._setting, self._rows = setting, rows
+    def __init__(self, simulation: Simulation, tape: Tape, radii: Any, setting: Any) -> None:
+        super().__init__(simulation.corners, tape, radii)
+        self._setting, self._rows, self._sites = setting, simulation.rows, simulation.sites
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op not in self._rows or op.name in _EXACT:
             return super().compute(op, args)
+        if not can_lift(op) and not is_cast_by_hand(self._sites[op]):
+            # A primitive of the user's that the policy lists. What half does to it is known only by running it so.
+            is_on = self._setting[self._rows[op], EFFECTS.index("rounding")] != 0
+            return [jnp.where(is_on, *both) for both in zip(super().compute(op, args), op.bind(args))]
         rounded = functools.partial(_rounded, setting=self._setting, row=self._rows[op])
         dtypes = [value.aval.dtype if is_half(value.aval) else None for value in op.outputs]
         if op.name in PRODUCTS:

@@ -15,7 +15,7 @@ import numpy as np
 from jconv.ir.program import Program
 from precision.cast.casting import Caster
 from precision.cast.painting import paint
-from precision.check import scaling
+from precision.check import comparing, scaling
 from precision.check.allowance import allowance
 from precision.check.comparing import Leaf
 from precision.check.faults import Fault
@@ -32,6 +32,8 @@ STRICT = {"xla_allow_excess_precision": False}
 # and in a small model may flip a tie that the first does not.
 _GAINS = (1, 2.0), (4, 1.25), (-4, 1.25), (-6, 1.0), (6, 1.0)
 _DRAWS = 3, 10  # Of TF32's error. A few settle most cases; more are taken before anything fails.
+# Ties turn a large gradient, at worst by more than its own length, but hardly change that length. A bad kernel does.
+_MOST_DRIFT, _LARGE = 0.3, 256
 _MOST_TIES = 0.25  # Of a large array of integers. If more are near ties, agreeing on the rest shows little.
 
 
@@ -54,7 +56,7 @@ class Verdict:
         self.held_errors: np.ndarray | None = None
         self.scale_fault: Fault | None = None
         self._simulated: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self.outcome, self.has_half = self._run()
+        self.outcome, self.has_half, self._drift = self._run()
         if reference.nonfinite:
             return
         if found := scaling.dependence(reference, self.outcome.scale):
@@ -91,16 +93,29 @@ class Verdict:
             columns += [self.held_errors, self.allowance.limits]
         return tuple(map(Leaf, self.reference.checked.paths, *(column.tolist() for column in columns)))
 
-    def _run(self) -> tuple[Outcome, bool]:
+    def _run(self) -> tuple[Outcome, bool, np.ndarray]:
+        """The outcome, whether any op was in half, and how far the length of each large gradient is off."""
         reference, checked = self.reference, self.reference.checked
         compiled = jax.jit(checked.differentiate(Caster(self.painting), checked.program), compiler_options=STRICT)
-        errors_at = lambda scale: reference.errors(checked.fetch(compiled(*checked.inputs, np.float32(scale)), scale))
+        is_large = checked.is_gradient & [want.size >= _LARGE for want in reference.want]
+        drifts = {}
+
+        def errors_at(scale: float) -> np.ndarray:
+            got = checked.fetch(compiled(*checked.inputs, np.float32(scale)), scale)
+            changes = [
+                abs(comparing.norm(a) - comparing.norm(b)) if large else 0
+                for a, b, large in zip(got, reference.want, is_large)
+            ]
+            drifts[scale] = comparing.relative(changes, reference.sizes)
+            return reference.errors(got)
+
         # The painting would not show what the rules of custom derivatives do.
         program = Program.from_jaxpr(compiled.trace(*checked.inputs, np.float32(1)).jaxpr)
-        if any(map(halves_made, program.walk())):
-            return scaling.at_best_scale(reference, errors_at, reference.tolerances / 8), True
-        scale = reference.given_scale or 1.0
-        return Outcome(errors_at(scale), scale), False
+        if has_half := any(map(halves_made, program.walk())):
+            outcome = scaling.at_best_scale(reference, errors_at, reference.tolerances / 8)
+        else:
+            outcome = Outcome(errors_at(scale := reference.given_scale or 1.0), scale)
+        return outcome, has_half, drifts[outcome.scale]
 
     def _judge(self, draws: int) -> None:
         self.allowance = allowance(self.reference, draws)
@@ -110,12 +125,15 @@ class Verdict:
         reference = self.reference
         self.held_errors = self._simulate(1)[0]
         is_sound = self.held_errors <= limits
+        if not reference.checked.inner_policies:  # What `freeze` has rounded stays rounded.
+            is_sound &= reference.errors(self.simulation.unrounded) <= limits
         most = [max(_MOST_TIES, 8 / max(want.size, 1)) for want in reference.want]
         added = 2 * np.maximum(reference.baseline - self.allowance.baseline, 0)
         for gain, margin in _GAINS:
             added = np.maximum(added, margin * self._simulate(gain)[1])
             added = np.where(reference.checked.is_float, added, np.minimum(added, most))
-            self.tolerances = limits + np.where(is_sound, added, 0)
+            keeps_length = self._drift <= limits + np.minimum(added / 2, _MOST_DRIFT)
+            self.tolerances = limits + np.where(is_sound & keeps_length, added, 0)
             if self.ok or (self.failing & ~is_sound).any():
                 return
 

@@ -87,12 +87,12 @@ class FaultsTest(parameterized.TestCase):
     def assert_its_gradient_fails(self, depth, train, layer):
         (params, stats), images, scale = resnets.weights(depth), resnets.photographs(SIZE), 256
 
-        def loss(gain):  # Its gradient is the mean square of the layer's.
+        def loss(gain, params, images):  # Its gradient is the mean square of the layer's.
             tap = jax.custom_vjp(lambda x, _: x)
             tap.defvjp(lambda x, _: (x, None), lambda _, dy: (dy, jnp.square(dy).mean()))
             return resnets.loss(params, stats, images, train, lambda name, x: tap(x, gain) if name == layer else x)
 
-        size = scale * np.sqrt(jax.jit(jax.grad(loss))(0.0))
+        size = scale * np.sqrt(jax.jit(jax.grad(loss))(0.0, params, images))
         plant = functools.partial(off_backward, factor=np.float32(2.0**-24 / np.sqrt(12) / 0.1 / size))
         report = check(depth, train, layer, plant, scale=scale)
         found = [(fault.kind, fault.phase, fault.source) for fault in report.faults]

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, mlir
 
 import jconv
 import precision
@@ -61,16 +63,16 @@ class TiesTest(parameterized.TestCase):
         self.assert_passes_by_its_ties(precision.verify(lambda w, x: layer(x, w).sum(), *tied()))
 
     @parameterized.named_parameters(
-        ("rounding", lambda h: (h + 3000) - 3000),
-        ("underflow", lambda h: h * 1e-4 * 1e-4),
+        ("rounding", lambda h: h + 3000 > 3000),
+        ("underflow", lambda h: h * 1e-4 * 1e-4 > 0),
     )
-    def test_more_flips_than_rounding_explains_are_a_fault(self, spoilt):
+    def test_more_flips_than_rounding_explains_are_a_fault(self, is_on):
         def f(w, x):
             h = x @ w
-            return jnp.where(spoilt(h) > 0, h, 0)
+            return jnp.where(is_on(h), h, 0)
 
         (fault, *_) = precision.verify(f, normal(0, 8, 8) / 3, normal(1, 32, 8)).faults
-        self.assertEqual((fault.kind, fault.source), (self._testMethodName.rpartition("_")[2], line_of(spoilt, "h")))
+        self.assertEqual((fault.kind, fault.source), (self._testMethodName.rpartition("_")[2], line_of(is_on, "h")))
 
     def test_the_real_run_must_be_as_close_as_the_simulated(self):
         class Wrong(verdict.Caster):
@@ -81,6 +83,19 @@ class TiesTest(parameterized.TestCase):
             report = precision.verify(lambda w, x: jax.nn.relu(x @ w), normal(0, 8, 8), normal(1, 32, 8))
         self.assertEqual((report.ok, report.faults), (False, ()))
         self.assertIn("Rounding does not explain it", text(report))
+
+    def test_ties_do_not_hide_a_primitive_that_is_wrong_in_half(self):
+        kernel = core.Primitive("my_kernel")
+        kernel.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(kernel, mlir.lower_fun(lambda x: x if x.dtype == jnp.float32 else 1.1 * x, False))
+        ad.deflinear2(kernel, lambda dy, _: [kernel.bind(dy)])
+
+        def f(w, x):
+            h = kernel.bind(x @ w)  # fault
+            return jax.nn.relu(h).sum()
+
+        report = precision.verify(f, *tied(), policy=precision.Policy(infer=precision.Policy().infer | {kernel}))
+        self.assertEqual((report.faults[0].op, report.faults[0].source), ("my_kernel", line_of(f)))
 
     def test_an_error_within_twice_tf32s_passes_unless_less_is_asked(self):
         check = functools.partial(precision.verify, lambda w, x: jnp.sin(10 * x @ w), normal(0, 8, 8), normal(1, 64, 8))
@@ -261,7 +276,7 @@ class BlameTest(absltest.TestCase):
     def test_no_op_is_blamed_for_an_error_that_is_spread_thin(self):
         def f(w, x):
             for i in range(4):
-                x = (x @ w[i] + 40) - 40
+                x = x @ w[i]
             return x
 
         w, x = np.linalg.qr(normal(0, 4, 8, 8))[0], normal(1, 64, 8)
