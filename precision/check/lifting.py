@@ -14,7 +14,7 @@ from jax.extend import core
 from jconv import compat
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program
-from precision.cast.casting import at_highest_precision
+from jconv.transforms.products import at_highest_precision
 from precision.cast.painting import CUSTOM_CALLS
 from precision.policy import LISTS, PRODUCTS, Policy
 
@@ -50,7 +50,8 @@ class Lifted(Interpreter):
         if has_half(op) and not can_lift(op):
             own = [arg.astype(value.aval.dtype) if is_half(value.aval) else arg for arg, value in zip(args, op.inputs)]
             return list(map(widened, op.bind(own)))
-        changes = {key: _lifted(value) for key, value in op.params.items()} if has_half(op) else {}
+        lifted = {key: _lifted(value) for key, value in op.params.items()} if has_half(op) else {}
+        changes = {key: value for key, value in lifted.items() if value is not op.params[key]}
         if op.name in PRODUCTS and is_float(args[0]):
             changes |= at_highest_precision(op)
         if "spec" in changes and changes["spec"].compute_dtype in HALVES:

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ad_checkpoint, lax
 
-from jconv import primitives
 from jconv.ir.program import Op, Program, Value
 from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
@@ -179,7 +178,7 @@ class _Simulator(Holder):
             if half in halves_used(op):
                 args = [rounded(arg, dtype=half, is_operand=True) if is_float(arg) else arg for arg in args]
                 # cuDNN returns a dense filter gradient in half, whatever the filter's dtype.
-                if op.name == primitives.filter_grad_p.name and not op.params["spec"].is_depthwise:
+                if op.name == "jconv_filter_grad" and not op.params["spec"].is_depthwise:
                     dtypes = [half]
         return [y if dtype is None else rounded(y, dtype=dtype) for y, dtype in zip(super().compute(op, args), dtypes)]
 

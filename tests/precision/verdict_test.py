@@ -64,7 +64,7 @@ class TiesTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("rounding", lambda h: h + 3000 > 3000),
-        ("underflow", lambda h: h * 1e-4 * 1e-4 > 0),
+        ("underflow", lambda h: (h * 1e-4) @ (1e-4 * np.eye(8, dtype=np.float32)) > 0),
     )
     def test_more_flips_than_rounding_explains_are_a_fault(self, is_on):
         def f(w, x):
