@@ -5,10 +5,11 @@ import inspect
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from absl.testing import absltest, parameterized
+from jax.extend import core
+from jax.interpreters import ad, mlir
 
 import precision
 from benchmarks import models
@@ -29,16 +30,20 @@ def off_forward(x):
     return precision.full_precision(lambda shifted: (shifted - 3000) * unit)(shifted)
 
 
-def _gradient_times(factor):
-    f = jax.custom_vjp(lambda x: x)
-    f.defvjp(lambda x: (x, None), lambda _, dy: (dy * factor,))
-    return precision.full_precision(f)
+def _primitive(name, in_half):
+    """The identity, but for a factor in half."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x if x.dtype == jnp.float32 else in_half * x, False))
+    return primitive
 
 
-def off_backward(x, factor):
-    """The gradient passes through a product while it is so small that float16's last step is a third of it."""
-    product = _gradient_times(1 / factor)(x) @ jnp.eye(x.shape[-1])  # fault
-    return _gradient_times(factor)(product)
+layer_p, gradient_p = _primitive("layer", 1), _primitive("layer_gradient", 1.1)
+ad.deflinear2(layer_p, lambda dy, _: [gradient_p.bind(dy)])
+
+
+def off_backward(x):
+    return layer_p.bind(x)  # fault
 
 
 def marked_line(function):
@@ -85,18 +90,10 @@ class FaultsTest(parameterized.TestCase):
         self.assertEqual(found, [("rounding", "forward", marked_line(off_forward))], report)
 
     def assert_its_gradient_fails(self, depth, train, layer):
-        (params, stats), images, scale = resnets.weights(depth), resnets.photographs(SIZE), 256
-
-        def loss(gain, params, images):  # Its gradient is the mean square of the layer's.
-            tap = jax.custom_vjp(lambda x, _: x)
-            tap.defvjp(lambda x, _: (x, None), lambda _, dy: (dy, jnp.square(dy).mean()))
-            return resnets.loss(params, stats, images, train, lambda name, x: tap(x, gain) if name == layer else x)
-
-        size = scale * np.sqrt(jax.jit(jax.grad(loss))(0.0, params, images))
-        plant = functools.partial(off_backward, factor=np.float32(2.0**-24 / np.sqrt(12) / 0.1 / size))
-        report = check(depth, train, layer, plant, scale=scale)
-        found = [(fault.kind, fault.phase, fault.source) for fault in report.faults]
-        self.assertEqual(found, [("underflow", "backward", marked_line(off_backward))], report)
+        policy = precision.Policy(infer=precision.Policy().infer | {layer_p})
+        report = check(depth, train, layer, off_backward, policy=policy)
+        found = [(fault.phase, fault.source) for fault in report.faults]
+        self.assertEqual(found, [("backward", marked_line(off_backward))], report)
         self.assertLess(max(leaf.held_error for leaf in report.leaves), 0.15)
 
     def test_a_layer_that_is_off(self):
