@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,22 @@ INTERPRETER_RAISES_ON_RACE = jax.__version_info__ >= (0, 12)
 # Where a mesh axis replicates the operands, XLA's partitioner can add each replica's share of a convolution's sum, so
 # that lax's filter gradient comes out doubled. Retired with 0.11.
 PARTITIONER_ADDS_REPLICAS = jax.__version_info__ < (0, 12)
+
+# On compute capability 12, Mosaic turns each load of the copy engine into a call to the driver. Retired with 0.11.
+COPIES_CALL_THE_DRIVER_ON_12 = jax.__version_info__ < (0, 12)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbstractCard:
+    device_kind: str
+    num_cores: int
+    compute_capability: str
+    platform: str = "gpu"
+
+
+def abstract_card(capability: tuple[int, int], cores: int) -> Any:
+    """A mesh's `abstract_device` that has Mosaic lower for a compute capability, which JAX's own class cannot hold."""
+    return _AbstractCard("sm_{}{}".format(*capability), cores, "{}.{}".format(*capability))
 
 
 def from_a_fixed_line() -> contextlib.AbstractContextManager[Any]:

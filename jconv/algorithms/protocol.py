@@ -16,7 +16,7 @@ from jconv.work import Work
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """The hardware that a program is lowered for. Only `platform` is known when exporting for an absent card."""
+    """The hardware that a program is lowered for. One that is absent has no `kind`, and only a target's capability."""
 
     platform: str
     kind: str | None = None
@@ -24,21 +24,45 @@ class Device:
     cores: int = 132  # Streaming multiprocessors; the default is an H100's.
 
     @classmethod
-    @functools.cache
     def of(cls, platform: str | None = None) -> "Device":
-        """This machine's device for a lowering platform ("cpu", "cuda", ...), or its default device."""
+        """Where JAX puts a program by default: on a lowering platform ("cpu", "cuda", ...), or on any.
+
+        JAX does not tell a lowering which card the arguments are on. So among cards of unlike compute capability, none
+        is taken for granted unless it is `jax.default_device`.
+        """
+        default = jax.config.jax_default_device
+        if not isinstance(default, str | None) and platform in (None, default.platform, _described(default).platform):
+            return _described(default)
+        local = cls.local(platform or default)
+        if len({device.compute_capability for device in local}) == 1:
+            return next(iter(local))
+        return cls(next(iter(local)).platform if local else platform or default)
+
+    @staticmethod
+    def local(platform: str | None) -> "dict[Device, Any]":
+        """Each kind of device that this process has on a platform, with the first of JAX's devices of that kind."""
+        found: dict[Device, Any] = {}
         try:
-            device = jax.local_devices(backend=platform)[0]
+            for device in jax.local_devices(backend=platform):
+                found.setdefault(_described(device), device)
         except RuntimeError:
             if platform is None:
                 raise
-            return cls(platform)
-        if device.platform != "gpu":
-            return cls(device.platform, device.device_kind)
-        if "cuda" not in device.client.platform_version.lower():
-            return cls("rocm", device.device_kind)
-        major, minor = map(int, device.compute_capability.split("."))
-        return cls("cuda", device.device_kind, (major, minor), getattr(device, "core_count", cls.cores))
+        return found
+
+    @property
+    def is_absent_target(self) -> bool:
+        return self.kind is None and self.compute_capability is not None
+
+
+@functools.cache
+def _described(device: Any) -> Device:
+    if device.platform != "gpu":
+        return Device(device.platform, device.device_kind)
+    if "cuda" not in device.client.platform_version.lower():
+        return Device("rocm", device.device_kind)
+    major, minor = map(int, device.compute_capability.split("."))
+    return Device("cuda", device.device_kind, (major, minor), getattr(device, "core_count", Device.cores))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +143,8 @@ class Traits:
     gathers_batch: bool = False  # XLA would partition it by giving every device the whole batch.
     prepares_filter: bool = False  # It turns the filter into something else first, which `freeze` can do once.
     approximate: bool = False  # Its error is not local to an output's window, so it is not picked unasked.
+    why_only_by_name: Callable[[Problem], str | None] = lambda problem: None
+    """The reason that it is not picked unasked for a problem that it can run."""
     priority: Callable[[Problem], int] = lambda problem: 0
     """Above 0, the heuristic prefers it to the portable algorithms, and to the kernels of a lower priority."""
     expected_us: Callable[[Problem, Any], float | None] = lambda problem, config: None

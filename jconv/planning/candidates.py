@@ -11,7 +11,7 @@ from jconv import algorithms, promotion
 from jconv.algorithms import Device, Problem
 from jconv.algorithms.portable import common
 from jconv.errors import UnsupportedError
-from jconv.planning import heuristic
+from jconv.planning import heuristic, targets
 from jconv.planning.options import Options
 from jconv.planning.placement import Placement
 from jconv.planning.plans import Plan
@@ -64,12 +64,16 @@ def tilings(name: str, request: Request) -> list[Plan] | str:
     algorithm, is_named = algorithms.load(name), name in request.named
     if not problem.is_one_pass and not algorithm.TRAITS.fuses:
         return "it takes one bare pass at a time"
+    if algorithm.TRAITS.opaque and request.options.target == targets.PORTABLE:
+        return "it is a kernel, and the target is 'portable'"
     if (reason := algorithm.why_not(problem)) is not None:
         return reason
     if other := next(filter(name.__ne__, request.named), None):
         return f"{other!r} was asked for by name"
     if algorithm.TRAITS.approximate and not (is_named or request.options.approximate):
         return "it keeps zeros, signs and causality only roughly; name it, or set options(approximate=True)"
+    if not is_named and (reason := algorithm.TRAITS.why_only_by_name(problem)):
+        return f"{reason}, so it is used only by name"
     configs = algorithm.configs(problem)
     if obstacle is not None:
         if algorithm.TRAITS.opaque:

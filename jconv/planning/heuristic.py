@@ -19,7 +19,7 @@ def ranking(problem: Problem) -> list[str]:
     """Every algorithm, the expected fastest first. The planner takes the first that accepts the problem."""
     preferred = []
     if not problem.spec.replace(batch=1).is_symbolic:
-        if problem.interpret or problem.device.compute_capability:  # A card that is absent may not run kernels.
+        if problem.interpret or problem.device.compute_capability:  # A card that is unknown may not run kernels.
             preferred = [*_kernels(problem), *_on_gpu(problem)]
         elif rules := _RULES.get(problem.device.platform):
             preferred = rules(problem)

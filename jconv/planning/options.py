@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jconv import algorithms
 from jconv.errors import check_name, dtype_or_none
+from jconv.planning import targets
 from jconv.spec import PASSES, Pass
 
 AlgorithmLike = str | Mapping[str, str | None] | None
@@ -32,6 +33,7 @@ class Options:
     cache_dir: str | None = None
     interpret: bool = False
     approximate: bool = False
+    target: str | None = None
 
     def algorithm_for(self, pass_name: Pass) -> str | None:
         return self.algorithm[PASSES.index(pass_name)]
@@ -70,6 +72,7 @@ def options(
     cache_dir: str | os.PathLike[str] | None = _INHERIT,
     interpret: bool = _INHERIT,
     approximate: bool = _INHERIT,
+    target: str | None = _INHERIT,
 ) -> Iterator[None]:
     """Sets how the convolutions traced in this block, and their derivatives, are computed.
 
@@ -87,6 +90,9 @@ def options(
       interpret: run the GPU kernels in Pallas's interpreter, to test them without a GPU.
       approximate: let the heuristic and the tuner pick algorithms, like "fft", whose error is not local: exact zeros,
         signs and causality then hold only to within rounding of the largest values.
+      target: the NVIDIA card to plan, explain and export for, which need not be present: "sm_75", "sm_80", "sm_86",
+        "sm_89", "sm_90", "sm_100" or "sm_120". "portable" uses none of jconv's kernels, and so suits any. None is the
+        card that the program is placed on. A program that is run never gets the kernels of another card.
 
     >>> with jconv.options(algorithm="xla"):
     ...     jconv.conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1))).shape
@@ -101,6 +107,7 @@ def options(
         cache_dir=cache_dir,
         interpret=interpret,
         approximate=approximate,
+        target=target,
     )
     changes = {name: _normalise(name, value) for name, value in given.items() if value is not _INHERIT}
     if isinstance(algorithm, Mapping):
@@ -113,6 +120,8 @@ def _normalise(name: str, value: Any) -> Any:
     match name:
         case "tuning":
             check_name(name, value, TUNING_MODES)
+        case "target" if value is not None:
+            check_name(name, value, targets.NAMES, targets.SYNONYMS)
         case "algorithm":
             return _per_pass(value)
         case "deterministic" | "interpret" | "approximate":

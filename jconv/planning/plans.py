@@ -63,6 +63,11 @@ class Plan:
         return [kernel.problem for kernel in self.kernels] == [self.problem]
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether it has a kernel of ours, which serves only one kind of card."""
+        return any(kernel.traits.opaque for kernel in self.kernels)
+
+    @property
     def name(self) -> str:
         return "+".join(dict.fromkeys(kernel.algorithm for kernel in self.kernels))
 

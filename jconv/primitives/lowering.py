@@ -1,5 +1,6 @@
 """Running the primitives. The algorithm is chosen here, at lowering, because only here is the platform known."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,8 +11,7 @@ from jax.interpreters import mlir
 
 from jconv import compat, promotion
 from jconv.algorithms import Device
-from jconv.planning import planner
-from jconv.planning.plans import Kernel
+from jconv.planning import planner, targets
 from jconv.planning.tuning import tuner
 from jconv.primitives import sharding, stored
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
@@ -31,11 +31,21 @@ def _lower(
         return mlir.lower_fun(lambda: [jnp.zeros(a.shape, a.dtype) for a in ctx.avals_out])(ctx.replace(avals_in=()))
 
     (request,) = asked
-    if not module.lowering_parameters.for_export:
+    for_export, target = module.lowering_parameters.for_export, request.options.target
+    if for_export and target in targets.CAPABILITIES and "cuda" not in module.platforms:
+        raise ValueError(
+            f"the target {target!r} is an NVIDIA card, but this export is for {', '.join(module.platforms)}; "
+            "pass platforms=['cuda'] to jax.export.export"
+        )
+    if not for_export:
         tuner.measure_on_a_miss(request)
-    # An export needs kernels in a form that later versions of JAX can load.
-    launch = Kernel.run if module.lowering_parameters.for_export else stored.run
-    program = sharding.on_shards(planner.decide(request).plan, launch, request.placement, spec, count)
+    plan = planner.decide(request).plan
+    if not for_export and plan.is_opaque and request.problem.device.is_absent_target and Device.local("cuda"):
+        # It will be compiled for a card that is here, on which the target's kernels would fail.
+        here = dataclasses.replace(request.options, target=None)
+        return _lower(primitive, platform, ctx, *operands, **params | {"options": here})
+    launch = functools.partial(stored.run, for_export=for_export)
+    program = sharding.on_shards(plan, launch, request.placement, spec, count)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
         return [sharding.pinned(result.astype(a.dtype), a) for result, a in zip(program(*arrays), ctx.avals_out)]

@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
-from jconv.planning import placement
+from jconv.planning import placement, targets
 from jconv.planning.candidates import Request
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
@@ -21,7 +21,10 @@ PLANNED = (*_PASSES, fused_p, fused_grads_p)
 def requests(
     primitive: Primitive, avals: Sequence[Any], params: dict[str, Any], device: Device, device_count: int
 ) -> list[Request]:
-    """One for each piece of work with a convolution in it, for an equation of any primitive."""
+    """One for each piece of work with a convolution in it, for an equation of any primitive.
+
+    `device` is the default one of the program's platform. The equation's mesh or its target may mean another.
+    """
     if primitive in PLANNED:
         works = [params.get("work") or Work.of(params["spec"], *_PASSES[primitive])]
     elif primitive in (tangent_p, fused_tangent_p):
@@ -35,6 +38,7 @@ def requests(
         # Without a dtype of its own, a gradient has that of what it is the gradient of, and `y` that of `x`.
         like = lambda name: operands["w" if ROLES[name][2] == "w" else "x"].dtype
         dtypes = [params.get("out_dtype") or like(name) for name in work.passes]
-        return Request.pose(work, dtypes, params["options"], device, placement.find(work.spec, operands, device_count))
+        card = targets.device_for(device, placement.visible_mesh(*operands.values()), params["options"].target)
+        return Request.pose(work, dtypes, params["options"], card, placement.find(work.spec, operands, device_count))
 
     return [pose(work) for work in works if work.passes]

@@ -1,7 +1,12 @@
-"""Launches a kernel from its lowered form in `jconv.store`. Tracing and lowering kernels is most of a warm start."""
+"""Lowers a kernel apart from its program, for its own card, and launches it from that form.
 
+`jconv.store` keeps the form, because tracing and lowering kernels is most of a warm start.
+"""
+
+import contextlib
 import importlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +16,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from jconv import store
+from jconv import compat, store
+from jconv.algorithms import Device
+from jconv.algorithms.mosaic.arch import HOPPER, Arch
+from jconv.errors import UnsupportedError
 from jconv.planning.plans import Kernel
 
 _call_p = Primitive("jconv_stored_kernel")  # It exists only inside a lowering rule, so it needs no other rules.
@@ -19,27 +27,49 @@ _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, module, results: results)
 
 
-def run(kernel: Kernel, *operands: jax.Array) -> list[jax.Array]:
+def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Array]:
     """`kernel.run(*operands)`, while a program is lowered. A cold start gives the same program as a warm one."""
-    if (
-        not kernel.traits.opaque
-        or kernel.problem.interpret
-        or kernel.problem.device.platform != "cuda"
-        or not store.folder()
-    ):
+    device = kernel.problem.device
+    if not kernel.traits.opaque or kernel.problem.interpret or device.platform != "cuda":
+        return kernel.run(*operands)
+    # Left alone, Mosaic lowers for the default card, and without one for Hopper.
+    all_hopper = {card.compute_capability for card in (device, *Device.local("cuda"))} <= {None, HOPPER}
+    if all_hopper and (for_export or not store.folder()):
         return kernel.run(*operands)
     # Importing it tells XLA where the kernels' runtime is, and defines the settings below.
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
 
     def lower() -> Any:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            lowered = jax.jit(kernel.run, keep_unused=True).trace(*types).lower(lowering_platforms=("cuda",))
-        return lowered.as_text(), [(out.shape, out.dtype.name) for out in lowered.out_info]
+        card = None if all_hopper else compat.abstract_card(device.compute_capability or HOPPER, device.cores)
+        jitted = jax.jit(kernel.run, keep_unused=True)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)), _hinting(device):
+            if for_export:  # That is a form which later versions of JAX can load.
+                exported = jax.export.export(jitted, platforms=["cuda"])(*types)
+                text, results = exported.mlir_module(), exported.out_avals
+            else:
+                lowered = jitted.trace(*types).lower(lowering_platforms=("cuda",))
+                text, results = lowered.as_text(), lowered.out_info
+        return text, [(out.shape, out.dtype.name) for out in results]
 
-    module, results = store.remembered([kernel, types, _settings()], lower)
+    module, results = store.remembered([kernel, types, for_export, _settings()], lower)
     avals = tuple(ShapedArray(tuple(shape), jax.numpy.dtype(dtype)) for shape, dtype in results)
     return _call_p.bind(*operands, module=module, results=avals)
+
+
+@contextlib.contextmanager
+def _hinting(device: Device) -> Iterator[None]:
+    """Mosaic holds every kernel to the shared memory of this machine's first card, whichever it is meant for."""
+    try:
+        yield
+    except ValueError as error:
+        first = next(iter(Device.local("cuda")), device)
+        if Arch.of(first).smem_bytes >= Arch.of(device).smem_bytes:
+            raise
+        raise UnsupportedError(
+            f"JAX cannot lower this kernel for a card with more shared memory than this machine's first, the "
+            f"{first.kind}; hide that card, with CUDA_VISIBLE_DEVICES or, to export, with JAX_PLATFORMS=cpu"
+        ) from error
 
 
 def _settings() -> list[Any]:
@@ -50,7 +80,8 @@ def _settings() -> list[Any]:
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, module: str, results: Any) -> Any:
     context, parsed = ctx.module_context, ir.Module.parse(module)
-    types = ir.SymbolTable(parsed.operation)["main"].type.results
+    main: Any = ir.SymbolTable(parsed.operation)["main"]
+    types = main.type.results
     name = mlir.merge_mlir_modules(context.module, "stored_kernel", parsed, dst_symtab=context.symbol_table)
     return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), operands).results
 

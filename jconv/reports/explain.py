@@ -102,6 +102,7 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
         `precision.autocast`, and their rows say so.
       *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
       platform: "cpu", "cuda" or "tpu", to plan for other hardware than the arguments'. It need not be present.
+        `options(target=)` says which NVIDIA card.
 
     Returns:
       Rows with `.op`, `.source`, `.algorithm`, `.reason`, `.layer`, `.workspace_bytes`, `.rejected`, `.fused` and

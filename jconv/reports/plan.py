@@ -64,6 +64,7 @@ def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **key
     Args:
       x, w, bias: arrays or `jax.ShapeDtypeStruct`s, shaped as for `conv`, and perhaps sharded.
       platform: "cpu", "cuda" or "tpu", to plan for other hardware than the operands'. It need not be present.
+        `options(target=)` says which NVIDIA card.
       **keywords: `conv`'s.
 
     >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float16"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float16")

@@ -3,6 +3,7 @@
 import itertools
 
 from jconv import algorithms
+from jconv.algorithms import Device
 from jconv.planning import candidates, heuristic
 from jconv.planning.candidates import Request
 from jconv.planning.planner import Choice
@@ -40,8 +41,10 @@ def rejection(name: str, choice: Choice, kernel: Kernel, request: Request) -> st
     winner, problem = kernel.algorithm, request.problem
     if isinstance(found := candidates.tilings(name, request), str):
         return found
-    if algorithms.load(name).TRAITS.opaque and problem.device.kind is None and not problem.interpret:
-        return "the card is absent and might be too old for kernels, so they are used only by name"
+    if algorithms.load(name).TRAITS.opaque and problem.device == Device("cuda") and not problem.interpret:
+        if Device.local("cuda"):
+            return "it is not known which card will run this, so kernels are used only by name; set jax.default_device"
+        return "the card is absent and might be too old, so kernels are used only by name; set options(target=)"
     if kernel.problem.work.is_fused:
         return f"it would not fuse the steps around the convolution, as {winner} does"
     timings = cache.lookup(problem, request.options)

@@ -13,6 +13,7 @@ from jconv.errors import check_name
 from jconv.ir import calls, tracing
 from jconv.ir.program import Op, Program
 from jconv.ops import lax_conv
+from jconv.planning import options, targets
 from jconv.planning.candidates import Request
 from jconv.primitives.requests import requests
 from jconv.spec import ConvSpec
@@ -54,7 +55,7 @@ def trace(f: Callable[..., Any], args: Sequence[Any], platform: str | None = Non
     tracing.check_callable(f)
     call = calls.Call(f, args, {})
     closed = jax.make_jaxpr(lambda *arrays: calls.invoke(call.skeleton, arrays))(*call.arrays)
-    return closed, *_target(Program.from_jaxpr(closed), [*call.arrays, *compat.open_jaxpr(closed)[1]], platform)
+    return closed, *_hardware(Program.from_jaxpr(closed), [*call.arrays, *compat.open_jaxpr(closed)[1]], platform)
 
 
 def _identity(site: Site) -> Hashable:
@@ -63,7 +64,7 @@ def _identity(site: Site) -> Hashable:
     return site.op.source, site.spec, site.routed, asked
 
 
-def _target(program: Program, arrays: Sequence[Any], platform: str | None) -> tuple[Device, int]:
+def _hardware(program: Program, arrays: Sequence[Any], platform: str | None) -> tuple[Device, int]:
     arrays = [array for array in arrays if not isinstance(array, jax.core.Tracer)]
     shardings: list[Any] = [getattr(array, "sharding", None) for array in arrays]
     for op in program.walk():
@@ -74,9 +75,11 @@ def _target(program: Program, arrays: Sequence[Any], platform: str | None) -> tu
     if platform is not None:
         check_name("platform", platform, ("cpu", "cuda", "rocm", "tpu"), {"gpu": "cuda", "nvidia": "cuda"})
         return Device.of(platform), count
+    chosen = [options.current(), *(op.params.get("options") for op in program.walk())]
+    if any(isinstance(each, options.Options) and each.target in targets.CAPABILITIES for each in chosen):
+        return Device.of("cuda"), count
     committed = [array for array in arrays if getattr(array, "committed", False)]
-    chosen = next(iter(committed[0].devices())) if committed else jax.config.jax_default_device
-    return Device.of(getattr(chosen, "platform", chosen)), count
+    return Device.of(next(iter(committed[0].devices())).platform if committed else None), count
 
 
 def of_program(program: Program, device: Device, count: int) -> Iterator[Site]:

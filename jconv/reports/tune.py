@@ -93,6 +93,11 @@ def tune(f: Callable[..., Any], *args: Any, reuse: bool = False) -> Timings:
     """
     sources: dict[Request, str] = {}
     for site in sites.of_call(f, args)[1]:
+        if site.request and site.request.problem.device.is_absent_target:
+            raise ValueError(
+                f"tune measures the card that it runs on, which is not the target {site.request.options.target!r}; "
+                "call it on that card, or under options(target=None)"
+            )
         if site.used and site.request and site.request.is_measurable:
             sources.setdefault(site.request, site.op.source)
     if any(o.tuning == "heuristic" for o in (options.current(), *(request.options for request in sources))):

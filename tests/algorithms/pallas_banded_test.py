@@ -146,7 +146,7 @@ class PlanningTest(parameterized.TestCase):
         (problem(dtype=jnp.float32), "float16 or bfloat16, not in float32"),
         (problem(size=(9,), taps=(5,)), "this one is 1-D"),
         (problem(size=(300, 300), taps=(3, 201)), "this one spans 201"),
-        (problem(device=Device("cuda", "A100", (8, 0))), "this card has 8.0"),
+        (problem(device=Device("cuda", "A100", (8, 0))), "compute capability 8.0 lacks"),
         (problem(device=Device("cuda", "B200", (10, 0))), "compute capability 10.0 lacks"),
     )
     def test_says_why_not(self, posed, reason):

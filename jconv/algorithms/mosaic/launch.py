@@ -21,7 +21,7 @@ _INTERPRETER = threading.Lock()  # Its state is global, and the devices of a mes
 
 
 def why_no_kernels(problem: Problem) -> str | None:
-    """What rules out every kernel, whatever the shape. A card that is absent is taken to be able."""
+    """What rules out every kernel, whatever the shape. A card that is unknown is taken to be able."""
     device = problem.device
     if problem.spec.is_symbolic:
         return "kernels need concrete shapes"
@@ -31,6 +31,21 @@ def why_no_kernels(problem: Problem) -> str | None:
         return f"needs an NVIDIA GPU, and this is a {device.platform}; options(interpret=True) simulates one"
     if device.compute_capability and not Arch.of(device).has_copy_engine:
         return "needs compute capability 9.0; this card has {}.{}".format(*device.compute_capability)
+    return None
+
+
+def why_no_wgmma(problem: Problem) -> str | None:
+    """What rules out every kernel that multiplies with Hopper's instructions. Later cards have others instead."""
+    capability = problem.device.compute_capability
+    if capability and not Arch.of(problem.device).has_wgmma and not problem.interpret:
+        return "needs Hopper's tensor-core instructions, which compute capability {}.{} lacks".format(*capability)
+    return why_no_kernels(problem)
+
+
+def why_copies_are_slow(problem: Problem) -> str | None:
+    major, _ = problem.device.compute_capability or (0, 0)
+    if major == 12 and compat.COPIES_CALL_THE_DRIVER_ON_12:
+        return "on compute capability 12, JAX before 0.12 turns each of its loads into a call to the driver"
     return None
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from absl import logging
 from jax import lax
 
-from jconv.algorithms import Problem
+from jconv.algorithms import Device, Problem
 from jconv.errors import gist
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import stopwatch
@@ -99,8 +99,9 @@ def _compile_all(jobs: Sequence[Job], advance: Callable[[], None]) -> dict[Plan,
 
 
 def _lower(f: Callable[..., Any], operands: Iterable[Any], problem: Problem) -> Any:
-    sharding = jax.sharding.make_single_device_sharding(_device(problem))
-    return jax.jit(f).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in operands))
+    sharding = jax.sharding.make_single_device_sharding(device := _device(problem))
+    with jax.default_device(None if device == jax.local_devices()[0] else device):  # Mosaic lowers for that one.
+        return jax.jit(f).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in operands))
 
 
 def _compete(job: Job, compiled: Mapping[Plan, Any], advance: Callable[[], None]) -> Results:
@@ -200,7 +201,7 @@ def _tolerance(problem: Problem, out_dtype: np.dtype) -> float:
 
 
 def _device(problem: Problem) -> Any:
-    return jax.local_devices(backend=problem.device.platform)[0]
+    return Device.local(problem.device.platform)[problem.device]
 
 
 def _failure(error: Exception, *, compiling: bool) -> str:

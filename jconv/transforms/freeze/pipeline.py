@@ -1,6 +1,7 @@
 """Prepares a function for inference: whatever depends only on its weights is computed once."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
     scales are folded into the weights before them. Convolutions are routed and fused, as by `accelerate`.
 
     The result takes `f`'s arguments, and can be jitted and exported. It keeps the weights and the options of this
-    moment. Other shapes or dtypes than those of `args`, or another mesh, are prepared when first met.
+    moment, but a call under `options(target=)` is made for that target. Other shapes or dtypes than those of `args`,
+    another mesh or another target are prepared when first met.
 
     Args:
       f: a function or a module that holds its weights. For half precision, pass `precision.autocast(f)`.
@@ -54,19 +56,21 @@ class _Frozen:
         functools.update_wrapper(self, f, updated=())
         self._f, self._closed, self._options = f, _hidden(f), chosen
         self._example = jax.tree.map(lambda leaf: _abstract(leaf) if calls.is_array(leaf) else leaf, args)
-        self._first = _Kind.of(calls.Call(self._closed, args, {}))
+        self._first = _Kind.of(calls.Call(self._closed, args, {}), chosen)
         self._others: collections.OrderedDict[_Kind, Callable[..., calls.Result]] = collections.OrderedDict()
         if past is None:
             program, skeleton = self._trace(self._first)
             self._past = _Past(Snapshot.of(program), jax.enable_x64.value, jax.default_matmul_precision.value)
-            self._prepared = self._compile(self._past.snapshot.put_into(program), skeleton)
+            self._prepared = self._compile(self._past.snapshot.put_into(program), skeleton, self._first)
         else:
             self._past = past
             self._prepared = self._prepare(self._first)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = calls.Call(self._closed, args, kwargs)
-        return call.finish(self._prepared_for(_Kind.of(call))(*call.arrays))
+        chosen, target = self._options, options.current().target
+        chosen = chosen if target is None else dataclasses.replace(chosen, target=target)
+        return call.finish(self._prepared_for(_Kind.of(call, chosen))(*call.arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Frozen, (self._f, self._example, self._options, self._past)
@@ -88,16 +92,16 @@ class _Frozen:
             with tracing.suspended(None), mesh, jax.enable_x64(x64), jax.default_matmul_precision(precision):
                 first, _ = self._trace(self._first)
             program, skeleton = self._trace(kind)
-            return self._compile(snapshot.restore(program, first), skeleton)
+            return self._compile(snapshot.restore(program, first), skeleton, kind)
 
     def _trace(self, kind: "_Kind") -> tuple[Program, calls.Skeleton]:
-        with options.applied(self._options), jax.disable_jit(False):
+        with options.applied(kind.options), jax.disable_jit(False):
             invoke = lambda *arrays: calls.invoke(kind.skeleton, arrays)
             jaxpr, result = jax.make_jaxpr(invoke, return_shape=True)(*kind.avals)
         return Program.from_jaxpr(jaxpr), result.skeleton
 
-    def _compile(self, program: Program, skeleton: calls.Skeleton) -> Callable[..., calls.Result]:
-        with options.applied(self._options), jax.disable_jit(False):
+    def _compile(self, program: Program, skeleton: calls.Skeleton, kind: "_Kind") -> Callable[..., calls.Result]:
+        with options.applied(kind.options), jax.disable_jit(False):
             program = unfused(program)
             for stage in Flattener(), ScaleFolder(), FilterPreparer(), Accelerator():
                 program = stage.rewrite(program)
@@ -119,10 +123,11 @@ class _Kind(NamedTuple):
     skeleton: calls.Skeleton
     avals: tuple[Any, ...]
     mesh: Any
+    options: Options
 
     @classmethod
-    def of(cls, call: calls.Call) -> "_Kind":
-        return cls(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh())
+    def of(cls, call: calls.Call, chosen: Options) -> "_Kind":
+        return cls(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh(), chosen)
 
 
 def _abstract(array: Any) -> jax.ShapeDtypeStruct:

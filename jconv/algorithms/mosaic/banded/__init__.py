@@ -43,7 +43,7 @@ TRAITS = Traits(opaque=True, prepares_filter=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:
-    spec, capability = problem.spec, problem.device.compute_capability
+    spec = problem.spec
     if reason := common.why_not_depthwise(spec):
         return reason
     if spec.rank != 2:
@@ -52,11 +52,7 @@ def why_not(problem: Problem) -> str | None:
         return f"it multiplies in float16 or bfloat16, not in {spec.compute_dtype}; pass compute_dtype"
     if max(spec.reach) > _MAX_REACH:
         return f"it takes filters that span up to {_MAX_REACH} cells, and this one spans {max(spec.reach)}"
-    if reason := launch.why_no_kernels(problem):
-        return reason
-    if capability and not Arch.of(problem.device).has_wgmma and not problem.interpret:
-        return "needs Hopper's tensor-core instructions, which compute capability {}.{} lacks".format(*capability)
-    return None
+    return launch.why_no_wgmma(problem)
 
 
 @compact.planned

@@ -109,7 +109,7 @@ def _even_splits(n: int, most: int = 64) -> list[int]:
 
 def _block_bytes(arch: Arch) -> int:
     """Two blocks share a multiprocessor: one multiplies while the other waits."""
-    return arch.smem_bytes // 2 - 1024
+    return arch.pooled_smem_bytes // 2 - 1024
 
 
 def _bytes(shapes: tuple[tuple[int, int], ...]) -> int:
@@ -126,7 +126,7 @@ def _cycles(
 ) -> float:
     """For one multiprocessor's share of `blocks`. Those resident together hide each other's loads and waits."""
     blocks, registers = blocks / arch.cores, sums + 40 * launch.THREADS
-    resident = min(arch.smem_bytes // (smem_bytes + 1024), arch.register_file // registers, math.ceil(blocks))
+    resident = min(arch.pooled_smem_bytes // (smem_bytes + 1024), arch.register_file // registers, math.ceil(blocks))
     moving = moved_bytes / _BYTES_PER_CYCLE
     alone = multiplying + moving / 2 + waits * _LATENCY_CYCLES
     return math.ceil(blocks) * (max(multiplying, moving) + alone / resident) / 2

@@ -36,6 +36,7 @@ class FusedConfig:
 TRAITS = Traits(
     fuses=True,
     opaque=True,
+    why_only_by_name=launch.why_copies_are_slow,
     priority=lambda problem: 0 if problem.spec.is_dense else 2,
     expected_us=lambda problem, config: _ranked(problem).get(config),
 )

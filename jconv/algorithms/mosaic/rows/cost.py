@@ -64,9 +64,9 @@ def register_limit(tiling: Tiling) -> int | None:
 
     It finds room for three blocks by itself, unless rows are read late. Then it takes up to 255 registers, a third of
     the blocks wait for a second wave, and a 7x7 kernel takes 1.4 times as long. Kernels that need 128 or fewer
-    gain nothing from the limit.
+    gain nothing from the limit. Only Hopper is held to it: where the request is not met, a kernel waits for ever.
     """
-    late = any(use == "late" for use, _ in tiling.task.streams)
+    late = tiling.task.arch.has_wgmma and any(use == "late" for use, _ in tiling.task.streams)
     return _REGISTERS_OF_THREE if late and registers(tiling) > 128 and _resident_blocks(tiling) == 3 else None
 
 
@@ -77,7 +77,7 @@ def smem_bytes(tiling: Tiling, stages: int) -> int:
     outgoing = OUT_STAGES * len(task.outputs) * tiling.owned_values * out_itemsize
     tables = task.convolves * tiling.padded(math.prod(task.spec.taps)) + len(task.vectors) * tiling.padded(1)
     tables = 4 * task.spec.multiplier * max(tables, tiling.padded(task.sum_rows))
-    return tiling.width * launch.THREADS * (incoming + max(outgoing, tables)) + 4096  # Alignment and barriers.
+    return tiling.width * launch.THREADS * (incoming + max(outgoing, tables)) + 4096  # Alignment, barriers, CUDA's.
 
 
 def timer(tiling: Tiling, fit: Constants = H100) -> Callable[[int, int], float]:
@@ -114,7 +114,7 @@ def timer(tiling: Tiling, fit: Constants = H100) -> Callable[[int, int], float]:
 def _resident_blocks(tiling: Tiling) -> int:
     arch = tiling.task.arch
     by_registers = arch.register_file // (launch.THREADS * cdiv(registers(tiling), 8) * 8)
-    return min(by_registers, arch.smem_bytes // smem_bytes(tiling, tiling.config.stages))
+    return min(by_registers, arch.pooled_smem_bytes // smem_bytes(tiling, tiling.config.stages))
 
 
 def _words(tiling: Tiling) -> float:

@@ -119,7 +119,7 @@ def _with_stages(tiling: Tiling) -> Tiling | None:
     if task.convolves and launch.store_is_flat(box, shape):
         return None  # Ragged edges and warm-up steps would overwrite their neighbours.
     for stages, blocks in [(4, 3), (3, 3), (2, 1)]:
-        if cost.smem_bytes(tiling, stages) <= task.arch.smem_bytes // blocks:
+        if cost.smem_bytes(tiling, stages) <= min(task.arch.pooled_smem_bytes // blocks, task.arch.smem_bytes):
             same = stages == tiling.config.stages
             return tiling if same else Tiling(task, dataclasses.replace(tiling.config, stages=stages))
     return None
