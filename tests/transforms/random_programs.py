@@ -71,16 +71,17 @@ class Draw:
     def depthwise(self, h):
         return self.conv(h, self.weights["depthwise"])
 
+    def pointwise(self, h):
+        return self.conv(h, self.weights["dense"][:1, :1])
+
     def copy(self, h):
         """A layer that rounds nothing, and so hides no digits that a rewrite loses."""
         return self.conv(h, jnp.ones((1, 1, 1, N)))
 
     def layer(self, h):
-        product = lambda h: jnp.moveaxis(jnp.moveaxis(h, self.axis, 3) @ dense[0, 0].astype(h.dtype), 3, self.axis)
         dense = self.weights["dense"]
-        return self.pick(self.depthwise, lambda h: self.conv(h, dense), lambda h: self.conv(h, dense[:1, :1]), product)(
-            h
-        )
+        product = lambda h: jnp.moveaxis(jnp.moveaxis(h, self.axis, 3) @ dense[0, 0].astype(h.dtype), 3, self.axis)
+        return self.pick(self.depthwise, lambda h: self.conv(h, dense), self.pointwise, product)(h)
 
     def standardise(self, h):
         """With the statistics that the program's input was drawn from."""
@@ -132,9 +133,12 @@ def _another_user(h, draw):
 
 
 def _sums_in_stages(h, draw):
-    y, first = draw.depthwise(h), draw.pick(*draw.others)
-    partial = draw.pick(y, y * y).sum(first, keepdims=True) / draw.pick(N, jnp.full(SHAPE, N, h.dtype))
-    return y + partial.sum(draw.others, keepdims=True) / N**2
+    """A division between the stages may broadcast, and a stage may sum an axis that was added for it."""
+    y = draw.pick(draw.depthwise, draw.depthwise, draw.pointwise)(h[:, :, :1])
+    partial = draw.pick(y, y, y[None]).sum(0)
+    partial /= draw.pick(N, jnp.full((N,) * partial.ndim, N, h.dtype))
+    total = partial.sum([i for i in range(partial.ndim) if i != draw.axis + partial.ndim - 4])
+    return h + draw.along(total + (y * y).mean(draw.others))
 
 
 def _by_hand(h, draw):
@@ -185,11 +189,14 @@ class Program:
     """A function of `x` and the weights. Successive seeds start with each block in turn, which so meets the input."""
 
     seed: int
+    only: str | None = None  # A block that is to be the whole program.
 
     @functools.cached_property
     def blocks(self):
         """The name of each, that of the control flow around it, and the seed of its choices."""
         rng, names = random.Random(self.seed), list(BLOCKS)
+        if self.only:
+            return [(self.only, "plain", self.seed)]
         chosen = [names[self.seed % len(names)], *rng.choices(names, k=rng.choice([0, 0, 1, 2]))]
         return [(name, rng.choice(["plain", "plain", rng.choice(_CONTROL_FLOW)]), rng.random()) for name in chosen]
 
@@ -268,13 +275,13 @@ def _with_derivatives(f, count):
     return named
 
 
-def faults(program, rewriter):
-    """Yields a line for each result that `rewriter` makes much less accurate, for each kind of values.
+def faults(program, rewriter, values=None):
+    """Yields a line for each result that `rewriter` makes much less accurate, for these `values` or for all.
 
     An error is the largest in an array, against the program in float64. Rounding is a matter of luck, and may carry a
     value across a ReLU's corner, so the rewriter's median error over several inputs must meet the baseline's worst.
     """
-    rewriter, kinds, f = REWRITERS[rewriter], list(VALUES), lambda *args: program(*args)
+    rewriter, kinds, f = REWRITERS[rewriter], [values] if values else list(VALUES), lambda *args: program(*args)
     if rewriter.freezes:  # Each set of weights is a compilation, so there is one, and inputs to suit it.
         kinds = [kinds[program.seed // len(BLOCKS) % len(kinds)]]
         f = lambda x: program(x, jax.tree.map(lambda w: jnp.asarray(w, x.dtype), program.weights(kinds[0])))

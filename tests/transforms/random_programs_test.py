@@ -1,6 +1,5 @@
 """Random programs mean the same under each rewriter, and faults that are planted in the rewriters show."""
 
-import itertools
 from unittest import mock
 
 import jax.numpy as jnp
@@ -39,37 +38,43 @@ def _without_the_filters_tangent(primals, tangents, *, work, options, jvp=ad.pri
     return jvp(primals, tangents, work=work, options=options)
 
 
-# Each is a patch, the rewriter that it spoils, and the block that is there to catch it.
+# Each is a patch, the rewriter that it spoils, and a program and values that catch it.
 PLANTED = {
     "a mean folded as x * s - mean * s": (
         mock.patch.object(affine, "fold", _mean_moved_past_the_scale),
         "accelerate",
-        "standardised input",
+        Program(0, "standardised input"),
+        "means far above the spread",
     ),
     "a division that broadcasts taken for a mean": (
         mock.patch.object(moments, "_count_divided_by", _any_division_is_a_mean),
         "freeze",
-        "sums in stages",
+        Program(0, "sums in stages"),
+        "ordinary",
     ),
     "a wrong channel axis": (
         mock.patch.object(steps, "_per_channel", _any_axis_is_the_channels),
         "freeze of autocast",
-        "terms along another axis",
+        Program(0, "terms along another axis"),
+        "ordinary",
     ),
     "a dropped tangent": (
         mock.patch.dict(ad.primitive_jvps, {primitives.fused_p: _without_the_filters_tangent}),
         "accelerate",
-        "standardised input",
+        Program(0, "standardised input"),
+        "ordinary",
     ),
     "a bias ahead of a term that cancels": (
         mock.patch.object(epilogue, "_why_not_after", lambda *_: None),
         "accelerate",
-        "an epilogue that cancels",
+        Program(0, "an epilogue that cancels"),
+        "means far above the spread",
     ),
     "a mean that cancels folded into the weights": (
         mock.patch.object(scales, "_MOST_CANCELLED", jnp.inf),
         "freeze",
-        "standardised output",
+        Program(0, "standardised output"),
+        "means far above the spread",
     ),
 }
 
@@ -81,13 +86,10 @@ class RandomProgramTest(RewriteTestCase):
 
     @parameterized.parameters(*PLANTED)
     def test_a_planted_fault_is_caught(self, name):
-        patch, rewriter, block = PLANTED[name]
-        programs = (Program(seed) for seed in range(40 * len(BLOCKS)))
-        shortest = (each for each in programs if [step[:2] for step in each.blocks] == [(block, "plain")])
+        patch, rewriter, program, values = PLANTED[name]
         with patch:
-            caught = next((each for each in itertools.islice(shortest, 8) if any(faults(each, rewriter))), None)
-        self.assertIsNotNone(caught)
-        self.assertEqual(list(faults(caught, rewriter)), [])
+            self.assertIsNotNone(next(faults(program, rewriter, values), None))
+        self.assertEqual(list(faults(program, rewriter, values)), [])
 
 
 if __name__ == "__main__":
