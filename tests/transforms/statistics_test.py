@@ -30,6 +30,13 @@ class StatisticsTest(FusionTestCase):
         second = lambda f: jax.jit(lambda a: jax.jvp(jax.grad(lambda a: f(a).sum()), [a], [a | {"v": a["v"] ** 2}])[1])
         assert_close(second(precision.autocast(normalised))(arrays)["v"], second(normalised)(arrays)["v"], 1e-2)
 
+    def test_a_division_between_two_stages_is_made_once(self):
+        def f(arrays):
+            y = conv(arrays["x"], arrays["v"])
+            return (y[None].sum(0) / 2).sum((0, 1, 2)), (y * y).sum((0, 1, 2))
+
+        assert_close(precision.autocast(f)(operands())[0], f(operands())[0], 3e-3)
+
     def test_float32_is_left_alone(self):
         self.assertEmpty(behind_a_barrier(jconv.accelerate(normalised), operands()))
 

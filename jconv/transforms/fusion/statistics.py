@@ -26,9 +26,9 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if {moment.power for moment in moments} != {1, 2} or dtype.itemsize != 2:
         return None
     # The float32 form of `y` that the norm reads too, so that its gradient is rounded once.
-    first = next(moment.op for moment in moments if moment.power == 1)
-    (wide,) = first.inputs
-    if wide.aval.shape != layer.y.aval.shape:
+    first = next(moment for moment in moments if moment.power == 1)
+    (wide,) = first.op.inputs
+    if wide.aval.shape != layer.y.aval.shape or first.divisor != 1:
         return "its sums are of a reshaped array, or are taken in stages"
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
@@ -36,7 +36,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return [moment.read(totals) for moment in moments]
 
     outputs = [moment.op.outputs[0] for moment in moments]
-    fused = Fused(first.eqn, [wide], first.parent, outputs=outputs, compute=compute, is_elementwise=True)
+    fused = Fused(first.op.eqn, [wide], first.op.parent, outputs=outputs, compute=compute, is_elementwise=True)
     return Rewrite(fused, [moment.op for moment in moments], [graph.producers[wide]])
 
 
