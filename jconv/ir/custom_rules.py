@@ -47,41 +47,46 @@ def custom_jvp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequenc
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Saved:
-    """What the forward rule leaves for the backward rule."""
+    """What the forward rule leaves for the backward rule. JAX's caches keep a pytree's static parts for good."""
 
     residuals: list[Any]
-    backward: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+    index: int = dataclasses.field(metadata={"static": True})  # Of the trace of the forward rule.
 
 
 def custom_vjp(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     floats = _float_outputs(op)
+    backwards: list[Callable[..., Any]] = []
 
     def forward(*boxed: Any) -> Any:
         primals, moving = [box.value for box in boxed], [i for i, box in enumerate(boxed) if box.perturbed]
         count, gradient_dtypes = len(primals), [jax.typeof(primals[i]).dtype for i in moving]
+        pullback_tree: Any = None
 
         def original(primals: Any) -> Any:
+            nonlocal pullback_tree
             inputs = [primals[i] for i in moving]
             _, pullback, results = jax.vjp(_restricted(op, primals, moving), *inputs, has_aux=True)
-            return results, pullback
+            residuals, pullback_tree = jax.tree.flatten(pullback)
+            return results, residuals
 
-        program, (_, pullback) = op.trace(original, [value.aval for value in op.inputs])
+        program, _ = op.trace(original, [value.aval for value in op.inputs])
         wanted = interpreter.result_dtypes(op)
         saved_avals = [value.aval for value in program.outputs[len(wanted) :]]
         results = interpreter.run_rule(program, primals, wanted + [None] * len(saved_avals))
 
         def pull(residuals: Any, cotangents: Any) -> Any:
-            return jax.tree.unflatten(jax.tree.structure(pullback), residuals)(cotangents)
+            return pullback_tree.unflatten(residuals)(cotangents)
 
         def backward(residuals: Any, cotangents: Any) -> Any:
             program, _ = op.trace(pull, saved_avals, [op.outputs[i].aval.to_ct_aval() for i in floats])
             operands = [*residuals, *(_instantiated(cotangents[i]) for i in floats)]
             return tuple(_replaced([None] * count, moving, interpreter.run_rule(program, operands, gradient_dtypes)))
 
-        return results[: len(wanted)], _Saved(results[len(wanted) :], backward)
+        backwards.append(backward)
+        return results[: len(wanted)], _Saved(results[len(wanted) :], len(backwards) - 1)
 
     call = compat.custom_vjp(lambda *args: interpreter.run(op.bodies[0].program, args))
-    call.defvjp(forward, lambda saved, cotangents: saved.backward(saved.residuals, cotangents), symbolic_zeros=True)
+    call.defvjp(forward, lambda saved, dy: backwards[saved.index](saved.residuals, dy), symbolic_zeros=True)
     return call(*args)
 
 
