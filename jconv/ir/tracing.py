@@ -42,7 +42,7 @@ def trace(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] 
     """
     check_callable(f)
     call = calls.Call(f, args, kwargs or {})
-    return Traced(call, *_trace(call.skeleton, call.arrays))
+    return Traced(call, *trace_call(call.skeleton, call.arrays))
 
 
 def rewritten(f: F, run: Run) -> F:
@@ -52,9 +52,7 @@ def rewritten(f: F, run: Run) -> F:
     would rebuild the loops in `f`, and compile them again.
     """
     check_callable(f)
-
-    name = getattr(f, "__name__", type(f).__name__)
-    jitted_for = SkeletonCache(name, functools.partial(_jitted, name, run))
+    jitted_for = SkeletonCache(name_of(f), functools.partial(_jitted, name_of(f), run))
 
     @functools.wraps(f, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -86,14 +84,14 @@ def _jitted(name: str, run: Run) -> Callable[[_Loan, list[Any]], calls.Result]:
 
     def staged(loan: _Loan, arrays: list[Any]) -> calls.Result:
         loan.call.warn_of_hidden_arrays()
-        program, skeleton = _trace(loan.call.skeleton, arrays)
+        program, skeleton = trace_call(loan.call.skeleton, arrays)
         return calls.Result(list(run(program, arrays, loan.call)), skeleton)
 
     staged.__name__ = name
     return jax.jit(staged, static_argnums=0)
 
 
-def _trace(skeleton: calls.Skeleton, arrays: Sequence[Any]) -> tuple[Program, calls.Skeleton]:
+def trace_call(skeleton: calls.Skeleton, arrays: Sequence[Any]) -> tuple[Program, calls.Skeleton]:
     jaxpr, result = jax.make_jaxpr(lambda *arrays: calls.invoke(skeleton, arrays), return_shape=True)(*arrays)
     program = Program.from_jaxpr(jaxpr)
     kept, skeleton = calls.without_round_trips(skeleton, result.skeleton, _sources(program))
@@ -124,6 +122,10 @@ def takes_no_keywords_for_f(function: F) -> F:
         return function(*args, **keywords)
 
     return checking  # type: ignore[return-value]
+
+
+def name_of(f: Callable[..., Any]) -> str:
+    return getattr(f, "__name__", type(f).__name__)
 
 
 def check_callable(f: Any) -> None:

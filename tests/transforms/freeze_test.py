@@ -283,6 +283,13 @@ class CallTest(Case):
                 np.testing.assert_array_equal(use(other), np.full(other.shape, 4))
         self.assertTrue(precision.verify(frozen, x, argnums=None).ok)
 
+    def test_keeps_and_pickles_its_scalars(self):
+        gain = np.array(2, np.float32)
+        frozen = jconv.freeze(lambda x: jax.nn.relu(x * gain + 0.5), jnp.ones(2))
+        gain[...] = 7
+        for use in frozen, cloudpickle.loads(cloudpickle.dumps(frozen)):
+            np.testing.assert_array_equal(use(jnp.ones(3)), 2.5)
+
     def test_a_function_that_has_changed_in_kind_is_not_frozen_again(self):
         layers = [2 * jnp.eye(2)]
         frozen = jconv.freeze(lambda x: functools.reduce(jnp.matmul, layers, x), jnp.ones((3, 2)))

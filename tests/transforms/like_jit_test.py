@@ -184,7 +184,8 @@ class FreesTest(parameterized.TestCase):
     def test_what_a_dropped_function_closed_over(self, rewrite, differentiate):
         def use_and_drop():
             x, w = operands()
-            fast = rewrite(lambda x: jax.nn.gelu(layer(x, w)[np.array([0, 0])]).sum())
+            ruled = WRAPPERS["custom_vjp"](lambda x: layer(x, w))
+            fast = rewrite(lambda x: jax.nn.gelu(layer(ruled(x), w)[np.array([0, 0])]).sum())
             (jax.grad(fast) if differentiate else fast)(x)
             return weakref.ref(w)
 
@@ -199,8 +200,8 @@ class Config:
 
 
 class RecompilingTest(parameterized.TestCase):
-    def messages(self, f, argument, around=lambda run: run):
-        fast = precision.autocast(f)
+    def messages(self, f, argument, around=lambda run: run, rewrite=precision.autocast):
+        fast = rewrite(f)
         with warnings.catch_warnings(record=True, action="always") as caught:
             around(lambda: [fast(jnp.ones(()), argument(i)) for i in range(10)])()
         self.assertContainsSubset({warning.filename for warning in caught}, {__file__})
@@ -213,8 +214,15 @@ class RecompilingTest(parameterized.TestCase):
         (lambda _: lambda: 1, "keeps getting another function"),
     )
     def test_gets_one_warning_with_the_fix(self, argument, message):
-        (got,) = self.messages(lambda x, _: x, argument)
-        self.assertRegex(got, message)
+        for rewrite in precision.autocast, lambda f: jconv.freeze(f, jnp.ones(()), None):
+            (got,) = self.messages(lambda x, _: x, argument, rewrite=rewrite)
+            self.assertRegex(got, message)
+
+    def test_freeze_reads_an_unhashable_argument_on_every_call(self):
+        config = Config()
+        frozen = jconv.freeze(lambda x, config: x * config.factor, jnp.ones(()), config)
+        config.factor = 3
+        self.assertEqual(frozen(jnp.ones(()), config), 3)
 
     def test_flags_get_none_and_nor_do_calls_inside_one_jit(self):
         self.assertEmpty(self.messages(lambda x, _: x, lambda i: (i % 2 == 0, "a")))

@@ -1,6 +1,8 @@
 """Prepares a function for inference: whatever depends only on its weights is computed once."""
 
 import collections
+import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from jax.extend import core
 from jconv.ir import calls, tracing
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Program
+from jconv.ir.retracing import Misses
 from jconv.planning import options
 from jconv.planning.options import Options
 from jconv.transforms.accelerate import Accelerator
@@ -55,8 +58,11 @@ class _Frozen:
     def __init__(self, f: Callable[..., Any], args: Any, chosen: Options, past: "_Past | None" = None) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._closed, self._options = f, _hidden(f), chosen
+        args = jax.tree.map(_as_it_is_now, args)
         self._example = jax.tree.map(lambda leaf: _abstract(leaf) if calls.is_array(leaf) else leaf, args)
-        self._first = _Kind.of(calls.Call(self._closed, args, {}), chosen)
+        call = calls.Call(self._closed, args, {})
+        call.warn_of_hidden_arrays()
+        self._first, self._misses = _Kind.of(call, chosen), Misses(tracing.name_of(f))
         self._others: collections.OrderedDict[_Kind, Callable[..., calls.Result]] = collections.OrderedDict()
         if past is None:
             program, skeleton = self._trace(self._first)
@@ -80,7 +86,11 @@ class _Frozen:
             return self._prepare(kind)
         if kind == self._first:
             return self._prepared
-        prepared = self._others[kind] = self._others.pop(kind) if kind in self._others else self._prepare(kind)
+        if kind not in self._others:
+            self._misses.note(kind.skeleton)
+        if kind.skeleton.unhashable:
+            return self._prepare(kind)
+        prepared = self._others[kind] = self._others.pop(kind, None) or self._prepare(kind)
         if len(self._others) > _KINDS_KEPT:
             self._others.popitem(last=False)
         return prepared
@@ -96,9 +106,7 @@ class _Frozen:
 
     def _trace(self, kind: "_Kind") -> tuple[Program, calls.Skeleton]:
         with options.applied(kind.options), jax.disable_jit(False):
-            invoke = lambda *arrays: calls.invoke(kind.skeleton, arrays)
-            jaxpr, result = jax.make_jaxpr(invoke, return_shape=True)(*kind.avals)
-        return Program.from_jaxpr(jaxpr), result.skeleton
+            return tracing.trace_call(kind.skeleton, kind.avals)
 
     def _compile(self, program: Program, skeleton: calls.Skeleton, kind: "_Kind") -> Callable[..., calls.Result]:
         with options.applied(kind.options), jax.disable_jit(False):
@@ -128,6 +136,14 @@ class _Kind(NamedTuple):
     @classmethod
     def of(cls, call: calls.Call, chosen: Options) -> "_Kind":
         return cls(call.skeleton, tuple(map(jax.typeof, call.arrays)), jax.sharding.get_abstract_mesh(), chosen)
+
+
+def _as_it_is_now(leaf: Any) -> Any:
+    """The first call is traced again later, when a change to one of its arguments would pass for a weight's."""
+    if not calls.is_array(leaf) and calls.Skeleton(leaf).unhashable:
+        with contextlib.suppress(TypeError):  # It holds a lock, a file or the like.
+            return copy.deepcopy(leaf)
+    return leaf
 
 
 def _abstract(array: Any) -> jax.ShapeDtypeStruct:

@@ -23,7 +23,7 @@ _INCIDENTAL = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
 
 
 class Snapshot(NamedTuple):
-    """What a program does, and a copy of the constant at each place that reads one."""
+    """What a program does, and a copy of the constant for each read of one."""
 
     outline: list[Any]
     weights: list[Any]
@@ -31,38 +31,38 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, program: Program) -> "Snapshot":
         copy = functools.cache(_copy)
-        return cls(_outline(program), [copy(place.value) for place in _places(program)])
+        return cls(_outline(program), [copy(read.value) for read in _reads(program)])
 
     def put_into(self, program: Program) -> Program:
         """The very program that this was taken of, reading the copies."""
-        return _reading(program, zip(_places(program), self.weights))
+        return _reading(program, zip(_reads(program), self.weights))
 
     def restore(self, program: Program, first: Program) -> Program:
         """`program` with the weights that have changed put back. `first` is this one's call, traced again."""
-        content, places = functools.cache(lambda value: _content(value.constant)), collections.defaultdict(list)
-        for place in _places(program):
-            places[content(place.value)].append(place)
-        now, then = [content(place.value) for place in _places(first)], list(map(_content, self.weights))
+        content, reads = functools.cache(lambda value: _content(value.constant)), collections.defaultdict(list)
+        for read in _reads(program):
+            reads[content(read.value)].append(read)
+        now, then = [content(read.value) for read in _reads(first)], list(map(_content, self.weights))
         originals = collections.defaultdict(list)
         for new, weight in zip(now, self.weights):
             originals[new].append(weight)
         changed = {new for old, new in zip(then, now) if old != new}
         is_alike = _outline(first) == self.outline and [new[:2] for new in now] == [old[:2] for old in then]
-        if not is_alike or any(len(places[new]) != len(originals[new]) for new in changed):
+        if not is_alike or any(len(reads[new]) != len(originals[new]) for new in changed):
             raise ValueError(
                 "f has changed since it was frozen, in more than the values of its weights, so it cannot be frozen for "
                 "these other arguments; call freeze again, or freeze a function whose closure nothing else writes to"
             )
-        known = [new for new in places if new in originals]
-        frozen = [pair for new in changed for pair in zip(places[new], originals[new])]
-        frozen += [(place, originals[new][0]) for new in known if new not in changed for place in places[new]]
+        known = [new for new in reads if new in originals]
+        frozen = [pair for new in changed for pair in zip(reads[new], originals[new])]
+        frozen += [(read, originals[new][0]) for new in known if new not in changed for read in reads[new]]
         copy = functools.cache(_copy)
-        frozen += [(place, copy(place.value)) for new in places if new not in originals for place in places[new]]
+        frozen += [(read, copy(read.value)) for new in reads if new not in originals for read in reads[new]]
         return _reading(program, frozen)
 
 
-class _Place(NamedTuple):
-    """An op's operand or a program's result. One array may be read in two places that once read two."""
+class _Read(NamedTuple):
+    """An op's operand or a program's result. One array may be read twice where once there were two."""
 
     values: list[Value]
     position: int
@@ -72,19 +72,19 @@ class _Place(NamedTuple):
         return self.values[self.position]
 
 
-def _places(program: Program) -> Iterator[_Place]:
+def _reads(program: Program) -> Iterator[_Read]:
     ops = list(program.walk())
     for values in *(op.inputs for op in ops), program.outputs, *(b.program.outputs for op in ops for b in op.bodies):
-        yield from (_Place(values, i) for i, value in enumerate(values) if is_concrete(value.constant))
+        yield from (_Read(values, i) for i, value in enumerate(values) if is_concrete(value.constant))
 
 
-def _reading(program: Program, weights: Iterable[tuple[_Place, Any]]) -> Program:
+def _reading(program: Program, weights: Iterable[tuple[_Read, Any]]) -> Program:
     new: dict[int, Value] = {}
-    for place, weight in weights:
-        if place.value.aval.shape or _content(weight) != _content(place.value.constant):
-            place.values[place.position] = new.setdefault(id(weight), Value(place.value.aval, weight))
-        else:
-            place.value.constant = weight
+    for read, weight in weights:
+        if read.value.aval.shape or _content(weight) != _content(read.value.constant):
+            read.values[read.position] = new.setdefault(id(weight), Value(read.value.aval, weight))
+        elif not read.value.aval.weak_type:  # A weak one came from a Python number, which nothing can write to.
+            read.value.constant = weight
     rebuilder = _Rebuilder(set(new.values()))
     return rebuilder.rewrite(program) if any(map(rebuilder.enters, program.ops)) else program
 
@@ -96,7 +96,7 @@ class _Rebuilder(Interpreter):
     changed: set[Value]
 
     def enters(self, op: Op) -> bool:
-        return any(place.value in self.changed for body in op.bodies for place in _places(body.program))
+        return any(read.value in self.changed for body in op.bodies for read in _reads(body.program))
 
 
 def _copy(value: Value) -> Any:
@@ -104,7 +104,8 @@ def _copy(value: Value) -> Any:
     if isinstance(value.constant, jax.Array):
         with ahead_of_time():
             return jax.device_put(value.constant, may_alias=False)
-    return np.array(value.constant) if isinstance(value.constant, np.ndarray) and value.aval.shape else value.constant
+    # A plain array: JAX's own subclass does not survive pickling.
+    return np.array(value.constant) if isinstance(value.constant, np.ndarray) else value.constant
 
 
 def _outline(program: Program) -> list[Any]:
