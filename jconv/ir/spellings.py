@@ -51,12 +51,8 @@ def stock_relu(op: Op) -> Callable[[jax.Array], jax.Array] | None:
 
 def looks_like_relu(op: Op) -> bool:
     """Whether `op` is a custom derivative of `jax.nn.relu`'s or `relu6`'s function. The rule is not traced."""
-    if (
-        op.name != "custom_jvp_call"
-        or not op.bodies
-        or not op.outputs
-        or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating)
-    ):
+    is_custom = op.name == "custom_jvp_call" and op.bodies and op.outputs
+    if not is_custom or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
         return False
     return any(_origin(relu.ops[-1]) == _origin(op) for _, relu in _templates(op.outputs[0].aval.dtype)[op.name])
 
@@ -112,11 +108,11 @@ def _match(template: Program, result: Value, producers: Producers) -> tuple[Valu
             return None
         operands = producers[got].inputs
         for order in (operands, operands[::-1]) if written[want].name in ("add", "mul") else (operands,):
-            trial: dict[Value, Value] | None = bound | {want: got}
+            matched: dict[Value, Value] | None = bound | {want: got}
             for pair in zip(written[want].inputs, order):
-                trial = trial and unify(*pair, trial)
-            if trial:
-                return trial
+                matched = matched and unify(*pair, matched)
+            if matched:
+                return matched
         return None
 
     bound = unify(template.outputs[0], result, {})

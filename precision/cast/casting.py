@@ -58,13 +58,13 @@ class Caster(Router):
         made = {value for op in ops for value in op.outputs}
         operands = [held for held in self._sources(ops) if held[0] not in made and held[0].constant is None]
 
-        def region(*args: Any) -> list[Any]:
+        def run(*args: Any) -> list[Any]:
             inner = dict(zip(operands, args))
             self._run_ops(ops, inner)
             return [self._read(inner, *held) for held in results]
 
         recomputing = jax.checkpoint(
-            region, policy=rematerialisation.saving_statistics(ops), prevent_cse=rematerialisation.is_costly(ops)
+            run, policy=rematerialisation.saving_statistics(ops), prevent_cse=rematerialisation.is_costly(ops)
         )
         arrays.update(zip(results, recomputing(*(self._read(arrays, *held) for held in operands))))
 
@@ -139,7 +139,7 @@ class Caster(Router):
         if choice.half and not self._painting.computes_in_half(op):
             return False
         # jconv rounds a filter itself, and then sums and returns its gradient in float32.
-        is_filter = op.name in products.FILTER_OPERANDS and index in products.FILTER_OPERANDS[op.name]
+        is_filter = index in products.FILTER_OPERANDS.get(op.name, ())
         return choice.reads[index] and not (is_filter and value not in self._painting.activations)
 
     def _operand(self, arrays: dict[Held, Any], op: Op, index: int) -> Any:
@@ -163,7 +163,7 @@ class Caster(Router):
         return array
 
     def _source(self, value: Value, half: bool) -> Held:
-        """The held of `value` that must be at hand to read it."""
+        """The form of `value` that must be at hand to read it."""
         return value, self._painting.is_half(value) or (half and value in self._painting.activations)
 
     def _sources(self, ops: Iterable[Op]) -> list[Held]:

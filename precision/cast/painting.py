@@ -327,9 +327,8 @@ class _Painter:
             return None
         # A custom derivative is traced later, apart from its function and outside any `default_matmul_precision`
         # block around the call, so only the whole can be held.
-        if (inside := [inner for inner in op.walk() if inner.name in PRODUCTS]) and all(
-            map(asks_for_precision, inside)
-        ):
+        inside = [inner for inner in op.walk() if inner.name in PRODUCTS]
+        if inside and all(map(asks_for_precision, inside)):
             return "asks for precision"
         pins = (self.painting.kept[inner] for inner in op.walk() if inner in self.painting.kept)
         return next((f"pinned by {pin}" for pin in pins), None)

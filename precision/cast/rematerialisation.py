@@ -19,18 +19,8 @@ from precision.policy import Policy
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"])
 _NEVER_REPEATED = frozenset().union(
     ["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "reduce_window_sum", "approx_top_k", "sort", "top_k"],
-    [
-        "gather",
-        "scatter",
-        "scatter-add",
-        "all_gather",
-        "all_gather_invariant",
-        "all_to_all",
-        "pmax",
-        "pmin",
-        "ppermute",
-    ],
-    ["device_put", "name", "optimization_barrier", "relayout"],
+    ["gather", "scatter", "scatter-add", "device_put", "name", "optimization_barrier", "relayout"],
+    ["all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute"],
 )
 _CHEAP = (
     Policy().infer | Policy().clear | Policy().deny | {"convert_element_type", "pvary", "and", "or"}

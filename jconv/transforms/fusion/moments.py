@@ -1,6 +1,6 @@
 """A batch norm's statistics: the sums of an array, and of its square, in each channel."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -65,4 +65,4 @@ def _count_divided_by(graph: Graph, op: Op, value: Value) -> float | None:
 def _summed_axes(op: Op) -> tuple[int, ...]:
     """The array axes that `op` sums over, if that is all it does. `vmap` turns a `psum`'s named axis into one."""
     axes = op.params["axes"] if op.name in ("reduce_sum", "psum") else ()
-    return tuple(axes) if all(not isinstance(axis, str | tuple) and hasattr(axis, "__index__") for axis in axes) else ()
+    return tuple(axes) if all(isinstance(axis, SupportsIndex) for axis in axes) else ()

@@ -144,9 +144,7 @@ def why_none_beyond(graph: Graph, run: Sequence[Step], neighbours: Sequence[Op],
     if not graph.is_free(neighbours[0]):
         return "what lies on that side is part of another fusion"
     if any(map(is_split, neighbours[0].inputs)):
-        return (
-            f"the {neighbours[0].name} beside it is no step that a kernel takes of an array that is split over a mesh"
-        )
+        return f"the {neighbours[0].name} beside it is no step that a kernel takes of an array split over a mesh"
     return f"the {neighbours[0].name} beside it is neither a whole named activation nor one number for each channel"
 
 
