@@ -15,6 +15,7 @@ from jconv.planning import heuristic, targets
 from jconv.planning.options import Options
 from jconv.planning.placement import Placement
 from jconv.planning.plans import Plan
+from jconv.planning.tuning import checks
 from jconv.work import Work
 
 
@@ -82,6 +83,9 @@ def tilings(name: str, request: Request) -> list[Plan] | str:
             return f"XLA would gather the whole batch for it, and {obstacle}"
         configs = list(dict.fromkeys(map(_whole_batch, configs)))
     found = [Plan.whole(problem, name, config) for config in configs]
+    if algorithm.TRAITS.opaque and (checked := checks.lookup(problem, request.options)):
+        for why in filter(None, (checked.get(plan.label) for plan in found)):
+            return f"it failed its check on this card: {why}"
     if limit is None:
         return found
     needs = [plan.kernels[0].workspace_bytes for plan in found]

@@ -11,8 +11,8 @@ from jax.interpreters import mlir
 
 from jconv import compat, promotion
 from jconv.algorithms import Device
-from jconv.planning import planner, targets
-from jconv.planning.tuning import tuner
+from jconv.planning import targets
+from jconv.planning.tuning import checker, tuner
 from jconv.primitives import sharding, stored
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
@@ -39,8 +39,10 @@ def _lower(
         )
     if not for_export:
         tuner.measure_on_a_miss(request)
-    plan = planner.decide(request).plan
-    if not for_export and plan.is_opaque and request.problem.device.is_absent_target and Device.local("cuda"):
+    plan = checker.trusted_plan(request)
+    if for_export:
+        checker.warn_of_unchecked_export(plan, target)
+    elif plan.is_opaque and request.problem.device.is_absent_target and Device.local("cuda"):
         # It will be compiled for a card that is here, on which the target's kernels would fail.
         here = dataclasses.replace(request.options, target=None)
         return _lower(primitive, platform, ctx, *operands, **params | {"options": here})

@@ -11,7 +11,7 @@ from jconv.layout import Layout
 from jconv.planning import options
 from jconv.planning.candidates import Request
 from jconv.planning.placement import Placement
-from jconv.planning.tuning import cache
+from jconv.planning.tuning import entries
 from jconv.spec import ConvSpec
 from jconv.work import Work
 
@@ -33,7 +33,7 @@ def build_info() -> dict[str, Any]:
         "device_count": jax.device_count(),
         "compute_capability": ".".join(map(str, device.compute_capability)) if device.compute_capability else None,
         "algorithms": [name for name in algorithms.NAMES if _is_usable(name, device)],
-        "cache_dir": str(cache.folder(options.current())),
+        "cache_dir": str(entries.folder(options.current())),
     }
 
 

@@ -8,7 +8,7 @@ from jconv.planning import candidates, heuristic
 from jconv.planning.candidates import Request
 from jconv.planning.planner import Choice
 from jconv.planning.plans import Kernel, Plan
-from jconv.planning.tuning import cache
+from jconv.planning.tuning import cache, checker, checks
 
 
 def reason(choice: Choice, kernel: Kernel, request: Request) -> str:
@@ -33,6 +33,8 @@ def reason(choice: Choice, kernel: Kernel, request: Request) -> str:
         parts.append(f"XLA partitions it, as {request.placement.obstacle}")
     if choice.time_us is None and request.options.tuning in ("profile", "exhaustive") and request.is_measurable:
         parts.append("not measured yet")
+    if checker.is_unchecked(kernel, request):
+        parts.append("not checked on this card yet")
     return "; ".join(parts)
 
 
@@ -63,6 +65,8 @@ def why_unfused(request: Request) -> str:
     steps = " > ".join(request.problem.work.steps)
     if next(candidates.by_algorithm(request), None):
         return f"a kernel that fuses {steps} would be slower, so the steps around it are left to XLA"
+    for failure in filter(None, checks.lookup(request.problem, request.options).values()):
+        return f"the kernel that fuses {steps} failed its check on this card ({failure}), so the steps are left to XLA"
     return f"no kernel here fuses {steps}, so the steps around it are left to XLA"
 
 

@@ -144,6 +144,12 @@ class ProgramTest(fakes.CacheTestCase):
         self.assertRegex(text, r"call @stored_kernel\w*\(.*tensor<1x6x128xf32>")
         self.assertEqual(seen, {(10, 0)})
 
+    def test_an_export_says_that_its_kernels_never_ran_on_the_target(self):
+        store.warn_once.cache_clear()
+        with machine(), jconv.options(target="sm_100"), self.assertLogs("absl", "WARNING") as logs:
+            export.export(jax.jit(layer), platforms=["cuda"])(self.x, self.w)
+        self.assertIn("only compiled for 'sm_100'", logs.output[0])
+
     def test_an_export_for_a_card_must_name_its_platform(self):
         with jconv.options(target="sm_90"), self.assertRaisesRegex(ValueError, re.escape("platforms=['cuda']")):
             export.export(jax.jit(layer), platforms=["cpu"])(self.x, self.w)

@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import algorithms, compat, testing
 from jconv.planning import heuristic, options
-from jconv.planning.tuning import cache, stopwatch, tuner
+from jconv.planning.tuning import entries, stopwatch, tuner
 from tests import cases
 from tests.planning import fakes
 from tests.planning.fakes import KERNEL, Tile
@@ -206,7 +206,7 @@ class ModesTest(fakes.FakeKernelTestCase):
     def test_heuristic_never_touches_the_disk(self):
         self.times = {2: 50}
         jconv.tune(fakes.layer, self.x, self.w)
-        with jconv.options(tuning="heuristic"), mock.patch.object(cache, "folder", side_effect=AssertionError):
+        with jconv.options(tuning="heuristic"), mock.patch.object(entries, "folder", side_effect=AssertionError):
             self.assertEqual(self.launches(fakes.layer, self.x, self.w), [("forward", 1, 4)])
             with self.assertRaisesRegex(ValueError, "tuning='heuristic'.*another tuning mode"):
                 jconv.tune(fakes.layer, self.x, self.w)

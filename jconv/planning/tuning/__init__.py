@@ -1,1 +1,1 @@
-"""Measuring candidates, and keeping the times."""
+"""Measuring and checking candidates, and keeping the results."""

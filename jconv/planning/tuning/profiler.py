@@ -24,6 +24,7 @@ from jconv.work import CHANNELS_OF
 Results = dict[Plan, float | str]
 """For each plan its time in microseconds, or how it failed."""
 
+_OUT_OF_MEMORY = "it ran out of memory"
 _ROUNDS = 3
 _ROUND_SECONDS = 0.02
 _MOST_CALLS = 32
@@ -47,8 +48,8 @@ class Job:
         return list(dict.fromkeys(Plan.reference(plan.problem) for plan in self.plans))
 
 
-def measure(jobs: Sequence[Job], advance: Callable[[str], None], report: Callable[[Job, Results], None]) -> None:
-    """Calls `advance(phase)` for each of `steps(jobs)`, and `report` as each job ends.
+def measure(jobs: Sequence[Job], advance: Callable[[str], None], report: Callable[[Job, Results, bool], None]) -> None:
+    """Calls `advance(phase)` for each of `steps(jobs)`, and `report(job, results, are_rough)` as each job ends.
 
     It must run on a thread that is not tracing. Everything is compiled before anything is timed, because XLA runs
     kernels of its own as it compiles.
@@ -57,12 +58,30 @@ def measure(jobs: Sequence[Job], advance: Callable[[str], None], report: Callabl
     compiled = _compile_all(jobs, functools.partial(advance, "compiling"))
     logging.info("Tuning compiled %d programs in %.0f s.", len(compiled), time.perf_counter() - start)
     for job in jobs:
+        clock = stopwatch.for_platform(job.problem.device.platform)
         try:
-            results = _compete(job, compiled, functools.partial(advance, "timing"))
+            results = _compete(job, compiled, clock, functools.partial(advance, "timing"))
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             logging.warning("Cannot tune %s, as XLA's result cannot be had: %s", job.problem.spec, gist(error))
             results = {}
-        report(job, results)
+        report(job, results, clock is stopwatch.rough_time)
+
+
+def check(plan: Plan, advance: Callable[[str], None]) -> tuple[str | None, bool]:
+    """How a plan fails, if it does, and whether that would be so another time. It too needs a thread of its own."""
+    job, reference = Job((plan,)), Plan.reference(plan.problem)
+    compiled = _compile_all([job], functools.partial(advance, "compiling"))
+    try:
+        (arrays,) = _operands(job, most_copies=1)
+        operands = [arrays[name] for name in plan.problem.work.operands]
+        wanted = {reference: jax.block_until_ready(compiled[reference].result()(*operands))}
+    except Exception as error:
+        return f"it cannot be checked, as xla's result cannot be had: {gist(error)}", False
+    try:
+        return _check(plan, compiled[plan].result()(*operands), wanted), True
+    except Exception as error:
+        failure = _failure(error, compiling=compiled[plan].exception() is not None)
+        return failure, failure != _OUT_OF_MEMORY
 
 
 def steps(jobs: Sequence[Job]) -> int:
@@ -104,7 +123,7 @@ def _lower(f: Callable[..., Any], operands: Iterable[Any], problem: Problem) -> 
         return jax.jit(f).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in operands))
 
 
-def _compete(job: Job, compiled: Mapping[Plan, Any], advance: Callable[[], None]) -> Results:
+def _compete(job: Job, compiled: Mapping[Plan, Any], clock: stopwatch.Clock, advance: Callable[[], None]) -> Results:
     copies = _operands(job)
 
     def run(plan: Plan, copy: int = 0) -> list[jax.Array]:
@@ -127,7 +146,7 @@ def _compete(job: Job, compiled: Mapping[Plan, Any], advance: Callable[[], None]
             advance()
     wanted.clear()
 
-    clock, times = stopwatch.for_platform(job.problem.device.platform), dict.fromkeys(calls, math.inf)
+    times = dict.fromkeys(calls, math.inf)
     for _ in range(_ROUNDS):
         for plan in [c for c in times if not math.inf > times[c] > _hopeless_us(times)]:
             try:
@@ -150,7 +169,7 @@ def _operand_types(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
     return {name: jax.ShapeDtypeStruct(work.shape(name), dtype(name)) for name in work.operands}
 
 
-def _operands(job: Job) -> list[dict[str, jax.Array]]:
+def _operands(job: Job, most_copies: int = _MOST_CALLS) -> list[dict[str, jax.Array]]:
     """Equal sets of seeded operands, by name."""
     spec, device, rng, arrays = job.problem.spec, _device(job.problem), np.random.default_rng(0), {}
     types = {name: aval for plan in job.plans for name, aval in _operand_types(plan.problem).items()}
@@ -166,7 +185,7 @@ def _operands(job: Job) -> list[dict[str, jax.Array]]:
             values = values.astype(np.float16)
         arrays[name] = np.resize(values.astype(operand.dtype), operand.shape)
     touched = (math.prod(spec.x_shape) + math.prod(spec.y_shape)) * spec.compute_dtype.itemsize
-    count = 1 if device.platform == "cpu" else min(math.ceil(_COLD_BYTES / touched), _MOST_CALLS)
+    count = 1 if device.platform == "cpu" else min(math.ceil(_COLD_BYTES / touched), most_copies)
     return [jax.device_put(arrays, device) for _ in range(count)]
 
 
@@ -206,5 +225,5 @@ def _device(problem: Problem) -> Any:
 
 def _failure(error: Exception, *, compiling: bool) -> str:
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        return "it ran out of memory"
+        return _OUT_OF_MEMORY
     return f"it failed to {'compile' if compiling else 'run'}: {gist(error)}"

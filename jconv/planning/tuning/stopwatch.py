@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from absl import logging
+
+from jconv import errors, store
 
 Clock = Callable[[Callable[[int], Any], int, int], float]
 """Takes `run(i)`, how many times to call it, and how many results to keep alive. Gives microseconds per call."""
@@ -22,9 +23,17 @@ def for_platform(platform: str) -> Clock:
     try:
         _kernel_time(lambda _: None, 1, 1)
     except (ImportError, RuntimeError) as error:
-        logging.warning("Tuning by the wall clock, which is too coarse for small layers. CUPTI failed: %s", error)
-        return _wall_time
+        store.warn_once(
+            "Tuning by the wall clock, which is too coarse for small layers, so the times are not stored. "
+            f"CUPTI failed, perhaps because a profiler is running ({errors.gist(error)})."
+        )
+        return rough_time
     return _kernel_time
+
+
+def rough_time(run: Callable[[int], Any], calls: int, kept: int) -> float:
+    """The host's clock where the card's was wanted. Such times are not stored."""
+    return _wall_time(run, calls, kept)
 
 
 def _wall_time(run: Callable[[int], Any], calls: int, kept: int) -> float:

@@ -6,6 +6,7 @@ import itertools
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from jconv.terminal import can_animate
 _PROMISING = (4, 1)
 _OUTSIDERS = 2  # How many tilings of the whole work, or of its parts, if the other is expected to win.
 
-_measuring = threading.Lock()  # Two threads that timed at once would time each other.
+measuring = threading.Lock()  # Two threads that timed at once would time each other.
 
 # Part of jit's cache key, so raising it makes jitted functions choose again.
 _generation = jax.make_user_context(0)
@@ -66,7 +67,6 @@ def rivals(request: Request, expected: bool = True) -> list[Plan]:
 
 def _measure(requests: Sequence[Request], *, reuse: bool, transient: bool) -> None:
     options_for = {profiler.Job(tuple(rivals(request))): request.options for request in requests}
-    x64 = jax.config.jax_enable_x64
 
     def missing() -> list[profiler.Job]:
         return [
@@ -75,43 +75,43 @@ def _measure(requests: Sequence[Request], *, reuse: bool, transient: bool) -> No
             if not reuse or any(plan.label not in cache.read(plan.problem, options) for plan in job.plans)
         ]
 
-    def store(job: profiler.Job, results: profiler.Results) -> None:
+    def store(job: profiler.Job, results: profiler.Results, are_rough: bool) -> None:
         for problem in dict.fromkeys(plan.problem for plan in results):
             timings = {plan.label: result for plan, result in results.items() if plan.problem == problem}
-            cache.write(problem, options_for[job], timings)
+            cache.write(problem, options_for[job], timings, are_rough=are_rough)
         for plan, result in results.items():
             if isinstance(result, str):
                 logging.warning("Tuning skips %s for %s: %s", plan.label, plan.problem.spec, result)
         times = ", ".join(f"{plan.name} {us:.1f}" for plan, us in results.items() if isinstance(us, float))
         logging.info("Times in µs for %s: %s", job.problem.work, times)
 
-    def work(advance: Callable[[str], None]) -> None:
-        with jax.enable_x64(x64), promotion.standard():
-            profiler.measure(jobs, advance, store)
-
     if not missing():
         return
-    with _measuring:
+    with measuring:
         if jobs := missing():  # Another thread may have measured them meanwhile.
             with _progress(profiler.steps(jobs), transient) as advance:
-                _on_a_fresh_thread(work, advance)
+                on_a_fresh_thread(lambda advance: profiler.measure(jobs, advance, store), advance)
 
 
-def _on_a_fresh_thread(work: Callable[[Callable[[str], None]], None], advance: Callable[[str], None]) -> None:
+def on_a_fresh_thread(work: Callable[[Callable[[str], None]], Any], advance: Callable[[str], None]) -> Any:
     """The caller may be tracing, lowering or under a mesh, and a new thread is none of these.
 
     Ctrl-C reaches only the caller, so the work is stopped at its next step.
     """
-    abandoned = threading.Event()
+    abandoned, x64 = threading.Event(), jax.config.jax_enable_x64
 
     def advance_or_stop(phase: str) -> None:
         if abandoned.is_set():
             raise KeyboardInterrupt
         advance(phase)
 
+    def in_context() -> Any:
+        with jax.enable_x64(x64), promotion.standard():
+            return work(advance_or_stop)
+
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
-            pool.submit(work, advance_or_stop).result()
+            return pool.submit(in_context).result()
         finally:
             abandoned.set()
 

@@ -12,8 +12,7 @@ from jconv import primitives
 from jconv.algorithms import Device
 from jconv.errors import UnsupportedError
 from jconv.ir.program import Op, Program, Value
-from jconv.planning import planner
-from jconv.planning.tuning import tuner
+from jconv.planning.tuning import checker, tuner
 from jconv.primitives.requests import requests
 from jconv.transforms.freeze.constants import ConstantReader, Constants
 
@@ -39,7 +38,7 @@ class FilterPreparer(ConstantReader):
             return op.bind([x, w])
         try:
             tuner.measure_on_a_miss(request)
-            (kernel,) = planner.decide(request).plan.kernels
+            (kernel,) = checker.trusted_plan(request).kernels
         except UnsupportedError:  # It may be meant for export to another platform. If not, lowering will say so.
             return op.bind([x, w])
         if not kernel.traits.prepares_filter:
