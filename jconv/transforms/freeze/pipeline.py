@@ -90,7 +90,7 @@ class _Frozen:
             self._misses.note(kind.skeleton)
         if kind.skeleton.unhashable:
             return self._prepare(kind)
-        prepared = self._others[kind] = self._others.pop(kind, None) or self._prepare(kind)
+        prepared = self._others[kind] = self._others.pop(kind) if kind in self._others else self._prepare(kind)
         if len(self._others) > _KINDS_KEPT:
             self._others.popitem(last=False)
         return prepared
