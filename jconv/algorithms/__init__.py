@@ -15,6 +15,7 @@ _MODULES = {
     "fft": "portable.fft",
     "pallas_rows": "mosaic.rows",
     "pallas_banded": "mosaic.banded",
+    "pallas_pointwise": "mosaic.pointwise",
 }
 NAMES = tuple(_MODULES)
 

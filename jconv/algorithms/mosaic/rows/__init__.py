@@ -1,7 +1,7 @@
 """Depthwise convolutions with filters up to about 9x9, 1-D to 3-D, as one family of Mosaic GPU kernels.
 
 `tiling` derives a block's products from the layer, `cost` and `search` choose the block's shape, and `kernel` runs it,
-with the fused work of `steps` on either side.
+with the fused work of `mosaic.steps` on either side.
 """
 
 import dataclasses

@@ -23,9 +23,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jconv.algorithms.mosaic.rows.coordinates import Coordinates, divide
-from jconv.algorithms.mosaic.rows.steps import Cells, Steps, masked
 from jconv.algorithms.mosaic.rows.thread_layout import Ref, ThreadLayout
 from jconv.algorithms.mosaic.rows.tiling import OUT_STAGES, Index, Tiling
+from jconv.algorithms.mosaic.steps import Cells, Steps, masked
 
 Values = dict[Index, jax.Array]
 
@@ -58,7 +58,7 @@ class Block:
         rings = [
             plgpu.SMEM(self.layout.shape(shape, task.owned_multiplier), self.gmem[name].dtype) for name in task.outputs
         ]
-        stream = functools.partial(self.stream, taps, Steps(task, vectors))
+        stream = functools.partial(self.stream, taps, Steps(task.work, vectors))
         sums = pl.run_scoped(stream, *rings) if rings else stream()
         if sums:
             pl.run_scoped(functools.partial(self.store_sums, sums), self.table(task.sum_rows, "dw", jnp.float32))

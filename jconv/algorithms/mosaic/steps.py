@@ -1,4 +1,4 @@
-"""The work that rides along in the kernel: what happens to a value as it enters, and to a sum as it leaves.
+"""A kernel's prologue and epilogue: what happens to a value as it enters, and to a sum as it leaves.
 
 Without a fusion both are the identity. All of it is float32 arithmetic on registers.
 """
@@ -13,22 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.algorithms.mosaic.rows.task import Task
+from jconv.work import Work
 
 Cells = dict[str, jax.Array]
-"""One position of some arrays, by the names of `jconv.work`."""
+"""One position, or one tile, of some arrays, by the names of `jconv.work`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """`m` is the index along the multiplier. `wanted` gives a position's entry in a `Mask`."""
+    """`vectors` go by name and `m`, the index along a depthwise multiplier. `wanted` gives a mask, if there is one."""
 
-    task: Task
+    work: Work
     vectors: dict[tuple[str, int], jax.Array]
 
     def enter(self, cells: Cells, wanted: Callable[[], jax.Array | None]) -> jax.Array:
         """An operand of the convolution: the activated `x`, or `dy` taken back through the activation."""
-        work = self.task.work
+        work = self.work
         if "gate" in cells:
             return _ACTIVATIONS[work.activation].pull_back(cells["gate"], cells["dy"])
         if "dy" in cells or not work.has_prologue:
@@ -38,27 +38,25 @@ class Steps:
         return masked(wanted(), _ACTIVATIONS[work.input_activation].apply(self.affine(self.centred(cells["x"]))))
 
     def leave(self, total: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
-        """From a finished sum, the values of the task's outputs and the terms of its totals."""
-        return (
-            self.leave_as_y(total, cells, m, wanted)
-            if self.task.owns == "y"
-            else self.leave_as_dx(total, cells, wanted)
-        )
+        """From a finished sum, the values of the outputs and the terms of the sums over each channel."""
+        if "y" in self.work.results:
+            return self.leave_as_y(total, cells, m, wanted)
+        return self.leave_as_dx(total, cells, wanted)
 
     def leave_as_y(self, z: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
         for term in (self.vectors.get(("bias", m)), cells.get("residual")):
             z = z if term is None else lax.add(z, term)
-        y = _ACTIVATIONS[self.task.work.activation].apply(z)
-        if "sum" not in self.task.totals:
+        y = _ACTIVATIONS[self.work.activation].apply(z)
+        if "sum" not in self.work.results:
             return {"y": y, "z": z}
         stored = masked(wanted(), self.rounded(y))
         return {"y": y, "z": z, "sum": stored, "squares": lax.mul(stored, stored)}
 
     def leave_as_dx(self, grad: jax.Array, cells: Cells, wanted: Callable[[], jax.Array | None]) -> Cells:
-        if not self.task.work.has_prologue:
+        if not self.work.has_prologue:
             return {"dx": grad}
         x, scale = self.centred(cells["x"]), self.vectors.get(("input_scale", 0))
-        grad = masked(wanted(), _ACTIVATIONS[self.task.work.input_activation].pull_back(self.affine(x), grad))
+        grad = masked(wanted(), _ACTIVATIONS[self.work.input_activation].pull_back(self.affine(x), grad))
         dx = grad if scale is None else lax.mul(grad, scale)
         return {"dx": dx, "dinput_scale": lax.mul(grad, x), "dinput_bias": grad}
 
@@ -72,7 +70,7 @@ class Steps:
         return x if bias is None else lax.add(x, bias)
 
     def rounded(self, value: jax.Array) -> jax.Array:
-        return lax.convert_element_type(lax.convert_element_type(value, self.task.spec.compute_dtype), jnp.float32)
+        return lax.convert_element_type(lax.convert_element_type(value, self.work.spec.compute_dtype), jnp.float32)
 
 
 def masked(wanted: jax.Array | None, value: jax.Array) -> jax.Array:

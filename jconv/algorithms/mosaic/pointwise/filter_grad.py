@@ -1,0 +1,111 @@
+"""The filter gradient: `prologue(x).T @ dz`, in float32.
+
+A block owns a tile of the filter, and takes turns with its like at the rows. Tensor cores read both operands from
+shared memory, so the steps are done there, in place. XLA adds the blocks' shares, so reruns are bit-equal.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.pointwise import panels
+from jconv.algorithms.mosaic.pointwise.panels import Ref
+from jconv.algorithms.mosaic.pointwise.tiling import PANEL, FilterGrad
+from jconv.algorithms.mosaic.steps import Steps
+from jconv.work import PROLOGUE
+
+
+@functools.partial(jax.jit, static_argnames=("tiling", "interpret"))
+def run(arrays: dict[str, jax.Array], *, tiling: FilterGrad, interpret: bool) -> jax.Array:
+    """From matrices and vectors by the names of `jconv.work`, to (input channel, output channel)."""
+    config, (_, inputs, outputs), (_, *tiles) = tiling.config, tiling.shape, tiling.counts
+    covered = tiles[0] * config.inputs, tiles[1] * config.outputs
+    vectors = {name: panels.padded(arrays[name], covered[0]) for name in PROLOGUE if name in arrays}
+
+    def ring(width: int) -> Any:
+        """The same memory, as it is copied and as it is multiplied. The interpreter would take them for two."""
+        shape, dtype = (tiling.stages, width // PANEL, config.rows, PANEL), tiling.work.spec.compute_dtype
+        views = [panels.smem(shape, dtype, tiled) for tiled in (False, True)]
+        return views[1:] if interpret else plgpu.RefUnion(*views)
+
+    copies = sum(tiling.widths.values()) // PANEL
+    (shares,) = launch.run_kernel(
+        functools.partial(pointwise_filter_grad, tiling=tiling),
+        [{name: arrays[name] for name in tiling.widths}, vectors],
+        out_type=[jax.ShapeDtypeStruct((tiling.lanes, *covered), jnp.float32)],
+        scratch_types=[
+            {name: ring(width) for name, width in tiling.widths.items()},
+            plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
+        ],
+        grid=(tiling.lanes * math.prod(tiles),),
+        grid_names=("block",),
+        interpret=interpret,
+        auto_barriers=False,
+        kernel_name="pointwise_filter_grad",
+    )
+    return shares[:, :inputs, :outputs].sum(0)
+
+
+def pointwise_filter_grad(
+    gmem: dict[str, Ref],
+    vectors: dict[str, Ref],
+    shares: Ref,
+    rings: dict[str, Ref],
+    arrived: Ref,
+    *,
+    tiling: FilterGrad,
+) -> None:
+    config, work = tiling.config, tiling.work
+    panels.leave_room_for(config.blocks, tiling.arch)
+    copied, smem = ({name: list(ring)[view] for name, ring in rings.items()} for view in (0, -1))
+    rest, output_tile = panels.divided(lax.axis_index("block"), tiling.counts[2])
+    lane, input_tile = panels.divided(rest, tiling.counts[1])
+    lefts = dict.fromkeys(gmem, output_tile * config.outputs) | {"x": input_tile * config.inputs}
+    turns, top = (
+        panels.turns(tiling.counts[0], lane, tiling.lanes),
+        lambda turn: (turn * tiling.lanes + lane) * config.rows,
+    )
+    pairs = list(itertools.product(range(config.inputs // PANEL), range(config.outputs // PANEL)))
+
+    def fetch(turn: jax.Array) -> None:
+        _, slot = panels.divided(turn, tiling.stages)
+
+        @pl.when(turn < turns)
+        def _() -> None:
+            for name, ring in copied.items():
+                panels.fetch(gmem[name], top(turn), lefts[name], ring.at[slot], arrived.at[slot])
+
+    def enter(names: list[str], turn: jax.Array, slot: jax.Array) -> None:
+        ring, shape = smem[names[0]], (config.rows, PANEL)
+        for i in range(ring.shape[1]):
+            cells = {name: panels.read(smem[name].at[slot, i]).astype(jnp.float32) for name in names}
+            steps = Steps(work, panels.spread(vectors, lefts["x"] + i * PANEL, shape) if "x" in names else {})
+            ring[slot, i] = steps.enter(cells, panels.rows_within(tiling.shape[0], top(turn), shape)).astype(ring.dtype)
+
+    def accumulate(*totals: Ref) -> None:
+        @pl.loop(0, turns)
+        def _(turn: jax.Array) -> None:
+            _, slot = panels.divided(turn, tiling.stages)
+            plgpu.barrier_wait(arrived.at[slot])
+            for names in [["x"]] * work.has_prologue + [["dy", "gate"]] * ("gate" in gmem):
+                enter(names, turn, slot)
+            plgpu.commit_smem()
+            for total, (i, j) in zip(totals, pairs):
+                plgpu.wgmma(total, smem["x"].at[slot, i].transpose((1, 0)), smem["dy"].at[slot, j])
+            plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # The barrier that frees this turn's slot.
+            fetch(turn + tiling.stages)
+
+        for total, (i, j) in zip(totals, pairs):
+            shares[lane, pl.ds(lefts["x"] + i * PANEL, PANEL), pl.ds(lefts["dy"] + j * PANEL, PANEL)] = total[...]
+
+    pl.loop(0, tiling.stages)(fetch)
+    pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, PANEL), jnp.float32)] * len(pairs))

@@ -1,0 +1,88 @@
+"""Panels: runs of 16 to 64 columns of a matrix, which is how both kernels copy, read and multiply.
+
+Mosaic copies to its tiled shared memory only from arrays that whole tiles cover. A panel is copied untiled, so the copy
+engine fills and clips at any edge, and it lies in shared memory just as a column of tiles would.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.pointwise.tiling import register_limit
+
+Ref = Any
+Index = Any
+
+_LAYOUT = plgpu.Layout.WGMMA
+
+
+def smem(shape: tuple[int, ...], dtype: np.dtype, tiled: bool = False) -> Any:
+    """Panels, which are the last two axes. Tensor cores want them declared `tiled`."""
+    swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    tiling = [plgpu.TilingTransform((8, shape[-1]))] * tiled  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(*tiling, swizzle))
+
+
+def window(gmem: Ref, top: Index, left: Index, panel: Ref) -> Ref:
+    return gmem.at[pl.ds(top, panel.shape[0]), pl.ds(left, panel.shape[1])]
+
+
+def fetch(gmem: Ref, top: Index, left: Index, panels: Ref, arrived: Ref) -> None:
+    """Arrives once for each panel."""
+    for i in range(panels.shape[0]):
+        plgpu.copy_gmem_to_smem(window(gmem, top, left + i * panels.shape[2], panels.at[i]), panels.at[i], arrived)
+
+
+def read(panel: Ref) -> jax.Array:
+    return plgpu.load(panel, layout=_LAYOUT)
+
+
+def zeros(shape: tuple[int, int]) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _LAYOUT)
+
+
+def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, int]) -> dict[tuple[str, int], jax.Array]:
+    """A panel's share of vectors with one number for each channel, as `Steps` takes them. They stay in the L1 cache."""
+
+    def one(gmem: Ref) -> jax.Array:
+        row = plgpu.load(gmem.at[pl.ds(left, shape[1])], layout=_LAYOUT.reduce(0), optimized=False)
+        return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, (1,)), _LAYOUT)
+
+    return {(name, 0): one(gmem) for name, gmem in vectors.items()}
+
+
+def rows_within(count: int, top: Index, shape: tuple[int, int]) -> Callable[[], jax.Array | None]:
+    """The steps turn the zeros past the last of `count` rows into values, which must stay out of sums."""
+    if count % shape[0] == 0:
+        return lambda: None
+    return lambda: plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=_LAYOUT) < count - top
+
+
+def padded(array: jax.Array, *shape: int) -> jax.Array:
+    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape)])
+
+
+def divided(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an index that is not negative."""
+    return lax.div(index, jnp.int32(by)), lax.rem(index, jnp.int32(by))
+
+
+def turns(tiles: int, lane: jax.Array, lanes: int) -> jax.Array:
+    """How many of `tiles` fall to a block that takes every `lanes`th."""
+    return divided(tiles + lanes - 1 - lane, lanes)[0]
+
+
+def leave_room_for(blocks: int, arch: Arch) -> None:
+    """Every block lasts as long as the kernel, so one that found no registers at the start would double its time.
+
+    Pallas has no launch bounds; see `rows.launcher` for what this relies on.
+    """
+    if blocks > 2:
+        plgpu.set_max_registers(register_limit(blocks, arch), action="increase")
