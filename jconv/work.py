@@ -134,7 +134,10 @@ class Work:
         if "z" in self.results:
             results["z"] = z.astype(narrow)
         if "sum" in self.results:
-            y = results["y"].astype(wide)
+            # XLA merges two reductions only if they read the same array, and gives each its own view of a product.
+            y = (jax.lax.optimization_barrier(results["y"]) if self.spec.is_plain_product else results["y"]).astype(
+                wide
+            )
             results |= {"sum": self.channel_sums(y), "squares": self.channel_sums(y * y)}
         return results
 

@@ -116,6 +116,15 @@ def guess(request: Request) -> Plan:
     return apart
 
 
+def has_a_kernel(request: Request) -> bool:
+    """Whether one is named or preferred for some fused work, and takes it whole."""
+    if not (request.problem.interpret or request.problem.device.compute_capability) or request.problem.spec.is_symbolic:
+        return False
+    return any(
+        not isinstance(tilings(name, request), str) for name in request.named or heuristic.kernels(request.problem)
+    )
+
+
 def in_parts(request: Request) -> Plan:
     """The heuristic's choice for each of the request's parts."""
     return Plan(request.problem, tuple(kernel for part in request.parts for kernel in guess(part).kernels))

@@ -20,13 +20,14 @@ def ranking(problem: Problem) -> list[str]:
     preferred = []
     if not problem.spec.replace(batch=1).is_symbolic:
         if problem.interpret or problem.device.compute_capability:  # A card that is unknown may not run kernels.
-            preferred = [*_kernels(problem), *_on_gpu(problem)]
+            preferred = [*kernels(problem), *_on_gpu(problem)]
         elif rules := _RULES.get(problem.device.platform):
             preferred = rules(problem)
     return list(dict.fromkeys([*preferred, *_FALLBACKS, *algorithms.NAMES]))
 
 
-def _kernels(problem: Problem) -> list[str]:
+def kernels(problem: Problem) -> list[str]:
+    """Those that expect to beat the portable algorithms."""
     priorities = {name: algorithms.load(name).TRAITS.priority(problem) for name in algorithms.NAMES}
     return sorted(filter(priorities.get, priorities), key=lambda name: -priorities[name])
 

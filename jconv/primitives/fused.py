@@ -1,4 +1,4 @@
-"""The fused primitives: a depthwise convolution with the work of `jconv.work` around it.
+"""The fused primitives: a convolution with the work of `jconv.work` around it.
 
 `fused_p` is the forward pass. Its derivative is one `fused_tangent_p`, whose transpose is one `fused_grads_p`. These
 two take the raw `x`, so the activated input is never saved. Each means exactly its entry in `COMPOSITES`, on which its

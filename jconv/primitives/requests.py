@@ -6,11 +6,13 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
-from jconv.planning import placement, targets
+from jconv.layout import Role
+from jconv.planning import candidates, placement, targets
 from jconv.planning.candidates import Request
+from jconv.planning.options import Options
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
-from jconv.spec import ROLES
+from jconv.spec import ROLES, ConvSpec
 from jconv.work import ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
@@ -42,3 +44,16 @@ def requests(
         return Request.pose(work, dtypes, params["options"], card, placement.find(work.spec, operands, device_count))
 
     return [pose(work) for work in works if work.passes]
+
+
+def takes_steps(spec: ConvSpec, options: Options, side: Role) -> bool:
+    """Whether the steps on one side of a layer are best handed to the fused primitives, as a program is traced.
+
+    XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
+    """
+    if not spec.is_dense:
+        return True
+    work = Work.of(spec, "forward").replace(**{"input_activation" if side == "x" else "activation": "relu"})
+    default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
+    card = targets.device_for(default, placement.visible_mesh(), options.target)
+    return candidates.has_a_kernel(Request.pose(work, [spec.compute_dtype], options, card, placement.Placement()))

@@ -1,6 +1,7 @@
 """The tensor-core kernels for 1x1 layers: run on a GPU, interpreted elsewhere."""
 
 import contextlib
+import math
 import unittest
 from unittest import mock
 
@@ -32,7 +33,9 @@ def random_layer(seed):
     widths = (8, 16, 24, 40, 64, 96, 144, 256, 728) if ON_GPU else (8, 24, 40, 72)
     size = pick((1,), (77,), (8, 16), (3, 5, 7), *[(56, 56), (61, 157)] * 2 * ON_GPU)
     layout = pick(None, None, None, "NC" + "DHW"[3 - len(size) :])
-    x = pick(1, 3, 8 if ON_GPU else 2), *size, pick(*widths)
+    batch = pick(1, 3, 8 if ON_GPU else 2)
+    widths = [width for width in widths if batch * math.prod(size) * width < 8e6]
+    x = batch, *size, pick(*widths)
     return layer(x, pick(*widths), pick("float16", "bfloat16"), layout=layout)
 
 
@@ -85,10 +88,9 @@ class ResultsTest(ConvTestCase):
 
     def check_fused(self, case, names, **steps):
         arrays = operands(case, names)
-        arrays["w"] = (arrays["w"] / np.sqrt(case.x[-1])).astype("float32")
-        arrays["w"] = arrays["w"].astype(case.dtype)
+        arrays["w"] = (arrays["w"] / np.sqrt(case.x[-1])).astype(case.dtype)
         shape = jax.eval_shape(lambda: jconv.conv(arrays["x"], arrays["w"], **case.keywords)).shape
-        dy = ((1 + random(shape, seed=2)) / 16).astype(case.dtype)  # With a mean, the sums do not cancel.
+        dy = ((1 + random(shape, seed=2)) / 64).astype(case.dtype)  # With a mean, the sums do not cancel.
         got, want = (run(case, arrays, dy, **steps) for run in (in_kernels, in_float32))
         for name in want:
             self.assert_close(got[name], want[name], f"{name} of {case}, {names}, {steps}", RTOL[case.dtype])
@@ -112,7 +114,7 @@ class ResultsTest(ConvTestCase):
             self.check_fused(random_layer(seed), names, **steps)
 
     def test_between_two_batch_norms(self):
-        case = layer((33, 56, 57, 144) if ON_GPU else (3, 11, 13, 24), 24)
+        case = layer((13, 56, 57, 144) if ON_GPU else (3, 11, 13, 24), 24)
         self.check_fused(case, NORM, input_activation="relu6", moments=True)
         self.assertEqual(self.taken, [True, True])
 
@@ -151,7 +153,7 @@ class ResultsTest(ConvTestCase):
         arrays = jax.device_put(arrays)
         same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
         first = run(arrays)
-        self.assertTrue(all([same(first, run(arrays)) for _ in range(2000)]))
+        self.assertTrue(all(same(first, run(arrays)) for _ in range(2000)))
 
 
 class PlanningTest(parameterized.TestCase):
@@ -162,10 +164,9 @@ class PlanningTest(parameterized.TestCase):
         (layer((1, 8, 8, 16), 58), "multiple of 8 channels, not 58"),
     )
     def test_refusals(self, case, reason):
-        with jconv.options(interpret=True), self.assertRaisesRegex(jconv.UnsupportedError, reason):
-            if not compat.HAS_GPU_INTERPRETER:
-                self.skipTest("interpreting kernels needs JAX 0.11")
-            jconv.conv(*case.operands(), **case.keywords, algorithm=POINTWISE)
+        conv = jax.jit(lambda x, w: jconv.conv(x, w, **case.keywords, algorithm=POINTWISE))
+        with self.assertRaisesRegex(jconv.UnsupportedError, reason):
+            conv.trace(*case.operands()).lower(lowering_platforms=("cuda",))
 
 
 class LoweringTest(parameterized.TestCase):

@@ -272,7 +272,7 @@ class KernelTest(fakes.FakeKernelTestCase, Checks):
         with jax.set_mesh(mesh), jconv.options(tuning="profile"):
             compiled = jax.jit(fakes.layer).lower(*operands).compile()
             self.assertEqual(self.launches(compiled, *operands), [("forward", 2, 1)] * 4)
-        self.assertEqual({candidate.problems[0].spec.batch for candidate in self.timed}, {1})
+        self.assertEqual({candidate.problem.spec.batch for candidate in self.timed}, {1})
 
 
 class RealKernelTest(cases.ConvTestCase):

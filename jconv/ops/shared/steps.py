@@ -1,4 +1,4 @@
-"""Hands the steps around a depthwise convolution to the fused primitives, where those take them."""
+"""Hands the steps around a convolution to the fused primitives, where those take them."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jconv.activations import ActivationLike
 from jconv.layout import Role
 from jconv.ops.shared import arguments
 from jconv.ops.shared.call import ConvCall
+from jconv.primitives.requests import takes_steps
 
 
 class Prologue(NamedTuple):
@@ -48,14 +49,14 @@ def filter_grad(call: ConvCall, x: jax.Array, dy: jax.Array, before: Prologue) -
 
 def _prologue(call: ConvCall, x: jax.Array, steps: Prologue, any_out_dtype: bool = False) -> dict[str, Any]:
     """As the primitive's keywords; none if it cannot take all of it. XLA fuses that with the cast of a wider `x`."""
-    if not _is_fusible(call, x.dtype) or not (any_out_dtype or call.out_dtype == x.dtype):
+    if not _is_fusible(call, "x", x.dtype) or not (any_out_dtype or call.out_dtype == x.dtype):
         return {}
     vectors = {"input_scale": steps.scale, "input_bias": steps.bias}
     return _keywords(call, "x", vectors, "input_activation", steps.activation) or {}
 
 
 def _epilogue(call: ConvCall, steps: Epilogue) -> dict[str, Any]:
-    if not _is_fusible(call, call.out_dtype):
+    if not _is_fusible(call, "y", call.out_dtype):
         return {}
     keywords = _keywords(call, "y", {"bias": steps.bias}, "activation", steps.activation)
     if keywords is None or steps.residual is None:
@@ -64,9 +65,9 @@ def _epilogue(call: ConvCall, steps: Epilogue) -> dict[str, Any]:
     return keywords | {"residual": call.enter("y", residual)} if residual.dtype == call.out_dtype else {}
 
 
-def _is_fusible(call: ConvCall, dtype: Any) -> bool:
+def _is_fusible(call: ConvCall, side: Role, dtype: Any) -> bool:
     spec = call.spec
-    return spec.is_depthwise and spec.groups > 1 and not spec.is_integer and dtype == spec.compute_dtype
+    return not spec.is_integer and dtype == spec.compute_dtype and takes_steps(spec, call.options, side)
 
 
 def _keywords(

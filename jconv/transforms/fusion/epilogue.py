@@ -12,7 +12,7 @@ from jconv.transforms.fusion.steps import Step
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes), Layer):
+    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes, "y"), Layer):
         return layer
     is_closed = layer.work.activation or "residual" in layer.work.operands
     best, why = ([], None) if is_closed else _longest_run(graph, layer)

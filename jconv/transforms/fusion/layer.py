@@ -12,9 +12,11 @@ from jax import lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Value
+from jconv.layout import Role
 from jconv.ops import lax_conv
 from jconv.planning import options
 from jconv.planning.options import Options
+from jconv.primitives.requests import takes_steps
 from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine
 from jconv.transforms.fusion.graph import Dtypes, Fused, fits_float32
@@ -67,11 +69,12 @@ class Layer:
         return cls(op, work, op.params.get("options") or options.current())
 
     @classmethod
-    def with_a_kernel(cls, op: Op, dtypes: Dtypes) -> Layer | str | None:
-        """Likewise, for patterns that need a kernel to put their steps in."""
+    def with_a_kernel(cls, op: Op, dtypes: Dtypes, side: Role) -> Layer | str | None:
+        """Likewise, for patterns that need a kernel to put their steps in, on one side of its product."""
         layer = cls.of(op, dtypes)
-        is_dense = isinstance(layer, Layer) and layer.work.spec.is_dense
-        return "only depthwise layers have a kernel that fuses" if is_dense else layer
+        if isinstance(layer, Layer) and not takes_steps(layer.work.spec, layer.options, side):
+            return "no kernel for this card would gain by taking this dense layer's steps"
+        return layer
 
     @property
     def x(self) -> Value:
@@ -97,25 +100,35 @@ class Layer:
         compute = functools.partial(new._compute, dtypes)
         return FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
 
-    def _compute(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> list[Any]:
+    def convolved(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> tuple[Any, Any]:
+        """The two operands of its product, with the prologue left to XLA."""
+        operands = self._operands(dtypes, arrays)
+        work = self.work.replace(operands=tuple(operands), input_activation=_activation(self.prologue))
+        return work.prologue(operands), operands["w"]
+
+    def _operands(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> dict[str, Any]:
         work, spec = self.work, self.work.spec
         operands = {name: arrays[value] for name, value in zip(work.operands[1:], self.op.inputs[1:])}
+        operands["x"] = jnp.asarray(arrays[self.x], spec.compute_dtype).reshape(spec.x_shape)
         if self.prologue:
             folded = affine.fold(self.prologue, arrays, spec.in_channels)
             first = next(step for step in self.prologue if step.computes)
             if folded.centre is not None and dtypes.stored(first.result) != first.result.dtype:
                 # `autocast` would round the centre as it has `x`, and a channel that equals it would then give zero.
                 folded = folded._replace(centre=round_operand(folded.centre, spec.compute_dtype, jnp.float32))
-            operands |= {f"input_{name}": vector for name, vector in folded._asdict().items()}
+            operands |= {f"input_{name}": vector for name, vector in folded._asdict().items() if vector is not None}
         for step in self.epilogue:
             if step.kind == "shift":
                 operands["bias"] = affine.fold([step], arrays, spec.out_channels).bias
             elif step.kind == "residual":
                 operands["residual"] = jnp.reshape(arrays[operands_of([step])[0]], spec.y_shape)
+        return operands
+
+    def _compute(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> list[Any]:
+        work = self.work
         y, *sums = primitives.convolve_fused(
-            jnp.asarray(arrays[self.x], spec.compute_dtype).reshape(spec.x_shape),
-            **operands,
-            spec=spec,
+            **self._operands(dtypes, arrays),
+            spec=work.spec,
             options=self.options,
             input_activation=_activation(self.prologue) or work.input_activation,
             activation=_activation(self.epilogue) or work.activation,

@@ -10,7 +10,7 @@ from jconv.transforms.fusion.steps import Channels, Step
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     """The longest run of them that starts from an array which is in memory, in the compute dtype."""
-    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes), Layer):
+    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes, "x"), Layer):
         return layer
     if layer.work.has_prologue:
         return None

@@ -4,8 +4,8 @@ Those of `y = x @ w` are `sum(x) @ w` and the diagonal of `w.T @ (x.T @ x) @ w`,
 need not be added to the wide `dy`. Their values are still summed from `y`: it is the rounded `y` that is normalised.
 """
 
-import functools
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     layer = Layer.of(op, graph.dtypes)
     if not isinstance(layer, Layer) or not layer.work.spec.is_plain_product or layer.work.is_fused:
         return None
-    (x, w), y, spec = op.inputs, layer.y, layer.work.spec
-    if not (moments := moments_of(graph, y, layer.y_channels)):
+    x, w, y, spec = layer.x, layer.op.inputs[1], layer.y, layer.work.spec
+    if layer.epilogue or not (moments := layer.moments or moments_of(graph, y, layer.y_channels)):
         return None
     if spec.compute_dtype.itemsize != 2 or spec.is_symbolic or is_split(x) or is_split(w):
         return "it is not in half precision, of fixed sizes and on one device"
@@ -41,23 +41,32 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not any(isinstance(user, FusedLayer) and user.layer.x is y for user in graph.users[y]):
         return "its norm is not fused into the next layer's kernel"
 
-    def compute(arrays: dict[Value, Any]) -> list[Any]:
-        sums = _moments(spec, lax.stop_gradient(arrays[y]), jnp.asarray(arrays[x], spec.compute_dtype), arrays[w])
-        return [moment.read(sums) for moment in moments]
+    def with_derivatives(values: list[Any], arrays: dict[Value, Any]) -> list[Any]:
+        sums = _from_input(spec, *layer.convolved(graph.dtypes, arrays))
+        return [_moving_with(lax.stop_gradient(value), moment.read(sums)) for value, moment in zip(values, moments)]
 
+    def by_kernel(arrays: dict[Value, Any]) -> list[Any]:
+        y, *values = cast(FusedLayer, op).compute(arrays)
+        return [y, *with_derivatives(values, arrays)]
+
+    def by_xla(arrays: dict[Value, Any]) -> list[Any]:
+        sums = statistics.sums(lax.stop_gradient(arrays[y]))
+        return with_derivatives([moment.read(sums) for moment in moments], arrays)
+
+    if isinstance(op, FusedLayer) and layer.moments:
+        return Rewrite(dataclasses.replace(op, compute=by_kernel), [op], [op])
     outputs = [moment.op.outputs[0] for moment in moments]
-    fused = Fused(op.eqn, [y, x, w], op.parent, outputs=outputs, compute=compute)
+    fused = Fused(op.eqn, [y, *op.inputs], op.parent, outputs=outputs, compute=by_xla)
     return Rewrite(fused, [moment.op for moment in moments], [op])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _moments(spec: ConvSpec, y: jax.Array, x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return statistics.sums(y)
+@jax.custom_jvp
+def _moving_with(value: jax.Array, stand_in: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `stand_in`, whose own value is never computed."""
+    return value
 
 
-@_moments.defjvp
-def _moments_jvp(spec: ConvSpec, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return _moments(spec, *primals), jax.jvp(functools.partial(_from_input, spec), primals[1:], tangents[1:])[1]
+_moving_with.defjvp(lambda primals, tangents: (_moving_with(*primals), tangents[1]))
 
 
 def _from_input(spec: ConvSpec, x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:

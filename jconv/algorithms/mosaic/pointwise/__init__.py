@@ -20,6 +20,8 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
+_LEAST_BYTES = 2**24
+_MOST_PRODUCTS = 128  # For each value that is read or written.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +32,26 @@ class Config:
     filter_grad: FilterGradConfig | None
 
 
-TRAITS = Traits(fuses=True, opaque=True)
+def _priority(problem: Problem) -> int:
+    """cuBLAS is as fast as memory on a bare layer, so all the gain is in the passes that the steps would take."""
+    work, spec = problem.work, problem.spec
+    saves_a_pass = work.is_fused if "y" in work.results else work.has_prologue and not work.activation
+    if not saves_a_pass or not spec.is_plain_product:
+        return 0
+    channels = spec.in_channels + spec.out_channels
+    is_large = 2 * spec.batch * math.prod(spec.size) * channels >= _LEAST_BYTES
+    return int(is_large and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * channels)
+
+
+TRAITS = Traits(fuses=True, opaque=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:
     spec = problem.spec
     if not spec.is_pointwise or spec.groups != 1:
         return "it is for 1x1 layers without groups, stride or padding"
-    if reason := launch.why_no_kernels(problem):
+    if reason := launch.why_no_wgmma(problem):
         return reason
-    if not Arch.of(problem.device).has_wgmma:
-        return "needs Hopper's tensor-core instructions (compute capability 9.0)"
     if spec.compute_dtype.name not in ("float16", "bfloat16"):
         return f"multiplies in float16 and bfloat16, not {spec.compute_dtype.name}"
     for dtype in problem.out_dtypes:
@@ -99,5 +110,4 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
 
 
 def _arch(problem: Problem) -> Arch:
-    arch = Arch.of(problem.device)
-    return dataclasses.replace(arch, cores=1) if problem.interpret else arch  # It runs one block at a time.
+    return Arch(cores=1) if problem.interpret else Arch.of(problem.device)  # It runs one block at a time.

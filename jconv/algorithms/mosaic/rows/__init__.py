@@ -38,7 +38,10 @@ TRAITS = Traits(
     opaque=True,
     why_only_by_name=launch.why_copies_are_slow,
     priority=lambda problem: 0 if problem.spec.is_dense else 2,
-    expected_us=lambda problem, config: _ranked(problem).get(config),
+    # The interpreter's one multiprocessor would make any step look dearer than XLA's pass over memory.
+    expected_us=lambda problem, config: (
+        None if problem.interpret and problem.work.is_fused else _ranked(problem).get(config)
+    ),
 )
 
 
