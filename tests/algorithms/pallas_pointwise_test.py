@@ -98,12 +98,12 @@ class ResultsTest(ConvTestCase):
         for moment, terms in zip(got["moments"], (y, y * y)):  # They are of the very values that were written.
             np.testing.assert_array_less(np.abs(moment - terms.sum(1)), 1e-5 * np.abs(terms).sum(1) + 1e-30)
 
-    @parameterized.parameters(sample(range(24), 1))
+    @parameterized.parameters(sample(range(24), 8 if ON_GPU else 1))
     def test_random_layers(self, seed):
         with random_tilings(seed):
             self.check(random_layer(seed), POINTWISE)
 
-    @parameterized.parameters(sample(range(100, 148), 1))
+    @parameterized.parameters(sample(range(100, 148), 20 if ON_GPU else 1))
     def test_random_fusions(self, seed):
         rng = np.random.default_rng(seed)
         pick = lambda choices: choices[rng.integers(len(choices))]
