@@ -1,39 +1,46 @@
-"""Compiles a sample of every kernel to machine code for an H100 that is absent: `python -m tools.compile_kernels`.
+"""Compiles a sample of every kernel to machine code for cards that are absent: `python -m tools.compile_kernels`.
 
-It needs JAX's CUDA plugin and NVIDIA's compiler, but no driver; `.ci/run kernels` installs them. It patches private
-names of JAX's, and so is only known to work on JAX 0.11.2.
+It fails if a kernel that would be picked unasked spills registers. It needs JAX's CUDA plugin and NVIDIA's compiler,
+but no driver; `.ci/run kernels` installs them.
 """
 
+import concurrent.futures
+import contextlib
 import importlib.util
 import os
-import pathlib
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from absl import app
+from absl import app, flags
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
 import jconv
-from jconv import algorithms, versions
+from jconv import algorithms
+from jconv.algorithms.mosaic import arch
+from jconv.planning import targets
+from jconv.reports import sites
 
-_CAPABILITY, _CORES, _SMEM_BYTES = (9, 0), 132, 227 * 1024
-_TARGET = f"""
+_WITH_KERNELS = [name for name, capability in targets.CAPABILITIES.items() if arch.CARDS[capability].has_copy_engine]
+_TARGETS = flags.DEFINE_multi_enum("target", _WITH_KERNELS, _WITH_KERNELS, "The cards to compile for.")
+
+_DESCRIPTION = """
 gpu_device_info {{
-  cuda_compute_capability {{ major: {_CAPABILITY[0]} minor: {_CAPABILITY[1]} feature_extension: ACCELERATED_FEATURES }}
-  core_count: {_CORES} fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}
+  core_count: {card.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  registers_per_block_limit: 65536 registers_per_core_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: {_SMEM_BYTES}
-  shared_memory_per_core: {_SMEM_BYTES + 1024}
+  registers_per_block_limit: {card.register_file} registers_per_core_limit: {card.register_file}
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.smem_bytes}
+  shared_memory_per_core: {card.core_smem_bytes}
   l2_cache_size: 52428800 device_memory_size: 85000000000 memory_bandwidth: 3350000000000
   driver_version: "13.0.0" runtime_version: "13.0.0" dnn_version: "9.14.0"
 }}
-platform_name: "CUDA" device_description_str: "an absent H100"
+platform_name: "CUDA" device_description_str: "an absent card of compute capability {major}.{minor}"
 runtime_version {{ major: 13 minor: 0 }} dnn_version_info {{ major: 9 minor: 14 }}
 """
 
@@ -66,7 +73,7 @@ def _fused(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
 
 SAMPLES = {
     "pallas_rows": [
-        Sample("forward", jconv.conv, (32, 28, 28, 192), (7, 7)),
+        Sample("both gradients", _grads(jconv.conv, 0, 1), (128, 28, 28, 192), (7, 7), kernels=2),
         Sample("input gradient", _grads(jconv.conv, 0), (32, 56, 56, 144), (3, 3), stride=2, kernels=2),
         Sample("filter gradient", _grads(jconv.conv, 1), (4, 1024, 512), (4,), "bfloat16", kernels=2),
         Sample("both gradients", _grads(jconv.conv, 0, 1), (32, 14, 14, 384), (3, 3), "float32", kernels=2),
@@ -80,33 +87,74 @@ SAMPLES = {
 }
 
 
-def pretend_to_have_a_card(dumps: pathlib.Path) -> jax.sharding.Sharding:
-    """Arrays with this sharding are compiled for the card. The assembler's reports go to `dumps`."""
+def set_up() -> None:
+    """Finds NVIDIA's compiler, and has its assembler report on each kernel."""
     nvidia = importlib.util.find_spec("nvidia.cu13") if importlib.util.find_spec("nvidia") else None
     if nvidia is None:
         raise app.UsageError("NVIDIA's compiler is not installed; `.ci/run kernels` sets up an environment with it")
     root = next(iter(nvidia.submodule_search_locations))
     os.environ.update(CUDA_ROOT=root, PATH=f"{root}/bin{os.pathsep}{os.environ['PATH']}")
-    os.environ.update(MOSAIC_GPU_DUMP_TO=str(dumps))
+    os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
 
-    from jax.experimental.mosaic.gpu import core, utils
 
-    card = algorithms.Device("cuda", "an absent H100", _CAPABILITY, _CORES)
-    algorithms.Device.of = classmethod(lambda cls, platform=None: card)
-    versions._cuda_and_cudnn = lambda: (None, None)
-    (utils if hasattr(utils, "_infer_arch") else core)._infer_arch = lambda: _CAPABILITY
-    core._SMEM_SIZE_BOUND = _SMEM_BYTES
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1")
+def absent_card(target: str) -> jax.sharding.Sharding:
+    """Arrays with this sharding are compiled for the card."""
+    major, minor = targets.CAPABILITIES[target]
+    description = _DESCRIPTION.format(major=major, minor=minor, card=arch.CARDS[major, minor])
+    topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
-def compile_sample(algorithm: str, sample: Sample, card: jax.sharding.Sharding) -> None:
-    channels = sample.x[-1]
+def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
+    """Raises if the card cannot run it. Else tells whether the planner is free to pick it there."""
+    channels, card = sample.x[-1], absent_card(target)
     x, w = (jax.ShapeDtypeStruct(s, sample.dtype, sharding=card) for s in (sample.x, (*sample.taps, 1, channels)))
     keywords = dict(groups=channels, stride=sample.stride, padding="SAME", algorithm=algorithm)
-    jax.jit(lambda x, w: sample.f(x, w, **keywords)).lower(x, w).compile()
+    f = lambda x, w: sample.f(x, w, **keywords)
+    smem_limit = mosaic_core.artificial_shared_memory_limit(arch.CARDS[targets.CAPABILITIES[target]].smem_bytes)
+    with jconv.options(target=target, tuning="heuristic"), smem_limit:
+        jax.jit(f).lower(x, w).compile()
+        problems = [site.request.problem for site in sites.of_call(f, (x, w))[1] if site.request]
+    return not any(map(algorithms.load(algorithm).TRAITS.why_only_by_name, problems))
+
+
+@contextlib.contextmanager
+def assembled(target: str) -> Iterator[list[tuple[int, int]]]:
+    """Afterwards, lists the bytes spilled and the registers used by each kernel that was compiled for the target."""
+    kernels: list[tuple[int, int]] = []
+    sys.stdout.flush()
+    with tempfile.TemporaryFile("w+") as reports, open(os.dup(1)) as stdout:
+        os.dup2(reports.fileno(), 1)  # The assembler prints from C++. Dumps to files take twice as long.
+        try:
+            yield kernels
+        finally:
+            os.dup2(stdout.fileno(), 1)
+        reports.seek(0)
+        pattern = rf"for '{target}a'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+        kernels += [(int(spilled), int(used)) for spilled, used in re.findall(pattern, reports.read(), re.DOTALL)]
+
+
+def faults(algorithm: str, sample: Sample, target: str) -> list[str]:
+    """Compiles a sample, and prints what came of it. A card may refuse one only for want of Hopper's instructions."""
+    name = f"{target}: {algorithm}, {sample.what}, {sample.taps} on {sample.x} in {sample.dtype}"
+    try:
+        with assembled(target) as kernels:
+            is_default = compile_sample(algorithm, sample, target)
+    except jconv.UnsupportedError as error:
+        print(f"{name}: refused")
+        return [f"{name}: {error}"] * ("Hopper's" not in str(error))
+    summary = "; ".join(f"{used} registers, {spilled} bytes spilled" for spilled, used in kernels)
+    print(f"{name}: {summary}{'' if is_default else ' (used only by name)'}")
+    if len(kernels) < sample.kernels:
+        return [f"{name}: the assembler saw {len(kernels)} kernels, not {sample.kernels}"]
+    return [f"{name}: {summary}"] * (is_default and any(spilled for spilled, _ in kernels))
+
+
+def faults_on(target: str) -> list[str]:
+    set_up()
+    return [fault for name, samples in SAMPLES.items() for sample in samples for fault in faults(name, sample, target)]
 
 
 def kernels_without_samples() -> list[str]:
@@ -116,20 +164,11 @@ def kernels_without_samples() -> list[str]:
 def main(_: Sequence[str]) -> None:
     if missing := kernels_without_samples():
         sys.exit(f"{', '.join(missing)} would not be compiled; add a sample of each to SAMPLES in {__file__}")
-    with tempfile.TemporaryDirectory() as folder:
-        dumps = pathlib.Path(folder)
-        card = pretend_to_have_a_card(dumps)
-        for algorithm, sample in ((name, sample) for name, samples in SAMPLES.items() for sample in samples):
-            compile_sample(algorithm, sample, card)
-            reports = ""
-            for path in sorted(dumps.iterdir()):
-                reports += path.read_text() if path.suffix == ".ptxas" else ""
-                path.unlink()
-            kernels = re.findall(r"for 'sm_90a'.*?(\d+) bytes spill stores.*?Used (\d+) registers", reports, re.DOTALL)
-            name = f"{algorithm}, {sample.what}, {sample.taps} on {sample.x} in {sample.dtype}"
-            if len(kernels) < sample.kernels:
-                sys.exit(f"{name}: the assembler saw {len(kernels)} kernels, not {sample.kernels}")
-            print(f"{name}:", "; ".join(f"{used} registers, {spilled} bytes spilled" for spilled, used in kernels))
+    # Mosaic keeps to the first card that a process compiles for.
+    with concurrent.futures.ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        found = [fault for each in processes.map(faults_on, _TARGETS.value) for fault in each]
+    if found:
+        sys.exit("\n".join(["Failed:", *found]))
 
 
 if __name__ == "__main__":
