@@ -53,6 +53,7 @@ class Sample(NamedTuple):
     dtype: str = "float16"
     stride: int = 1
     kernels: int = 1  # The fewest that the program must hold.
+    dense: int | None = None  # The outputs of a dense layer. Any other is depthwise.
 
 
 def _grads(layer: Callable[..., jax.Array], *argnums: int) -> Callable[..., Any]:
@@ -71,6 +72,15 @@ def _fused(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, 3 * vector, **before, residual=x, activation="silu", **keywords)
 
 
+def _after_a_norm(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
+    vector = w[0, 0, :, 0].astype("float32")
+    return jconv.fused_conv(x, w, input_scale=vector, input_bias=2 * vector, input_activation="relu", **keywords)
+
+
+def _with_gelu(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
+    return jconv.fused_conv(x, w, w[0, 0, 0].astype("float32"), activation="gelu", **keywords)
+
+
 SAMPLES = {
     "pallas_rows": [
         Sample("both gradients", _grads(jconv.conv, 0, 1), (128, 28, 28, 192), (7, 7), kernels=2),
@@ -83,6 +93,10 @@ SAMPLES = {
     "pallas_banded": [
         Sample("forward", jconv.conv, (16, 14, 14, 128), (13, 13), "bfloat16"),
         Sample("both gradients", _grads(jconv.conv, 0, 1), (16, 56, 56, 64), (31, 31), kernels=2),
+    ],
+    "pallas_pointwise": [
+        Sample("prologue, gradients", _grads(_after_a_norm, 0, 1), (64, 56, 56, 64), (1, 1), kernels=3, dense=256),
+        Sample("epilogue", _with_gelu, (64, 56, 56, 96), (1, 1), "bfloat16", dense=384),
     ],
 }
 
@@ -110,8 +124,10 @@ def absent_card(target: str) -> jax.sharding.Sharding:
 def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
     """Raises if the card cannot run it. Else tells whether the planner is free to pick it there."""
     channels, card = sample.x[-1], absent_card(target)
-    x, w = (jax.ShapeDtypeStruct(s, sample.dtype, sharding=card) for s in (sample.x, (*sample.taps, 1, channels)))
-    keywords = dict(groups=channels, stride=sample.stride, padding="SAME", algorithm=algorithm)
+    groups = 1 if sample.dense else channels
+    shapes = sample.x, (*sample.taps, channels // groups, sample.dense or channels)
+    x, w = (jax.ShapeDtypeStruct(shape, sample.dtype, sharding=card) for shape in shapes)
+    keywords = dict(groups=groups, stride=sample.stride, padding="SAME", algorithm=algorithm)
     f = lambda x, w: sample.f(x, w, **keywords)
     smem_limit = mosaic_core.artificial_shared_memory_limit(arch.CARDS[targets.CAPABILITIES[target]].smem_bytes)
     with jconv.options(target=target, tuning="heuristic"), smem_limit:

@@ -93,6 +93,13 @@ class PlanTest(fakes.CacheTestCase):
         (row,) = jconv.explain(block, *SMALL.operands(), np.ones(128, "float32"))
         self.assertEqual(row.fused, fused)
 
+    @parameterized.parameters(("sm_90", ("conv", "bias", "relu")), ("sm_100", ()), ("portable", ()))
+    def test_only_hopper_fuses_a_dense_layer(self, target, fused):
+        operands = (jax.ShapeDtypeStruct(shape, "float16") for shape in [(64, 56, 56, 64), (1, 1, 64, 256), (256,)])
+        with jconv.options(target=target):
+            (row,) = jconv.explain(lambda *arrays: jconv.fused_conv(*arrays, activation="relu"), *operands)
+        self.assertEqual(row.fused, fused)
+
     def test_the_row_kernel_needs_its_name_where_loads_call_the_driver(self):
         with jconv.options(target="sm_120"):
             with mock.patch.object(compat, "COPIES_CALL_THE_DRIVER_ON_12", True):
