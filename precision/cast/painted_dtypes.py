@@ -6,7 +6,8 @@ import numpy as np
 from jconv.ir.program import Op, Program, Value
 from jconv.transforms.fusion import driver
 from jconv.transforms.fusion.graph import Dtypes, Fused
-from precision.cast.painting import Decision, Painting
+from jconv.transforms.fusion.layer import FusedLayer
+from precision.cast.painting import Decision, Painting, is_float32
 
 
 def fused(program: Program, painting: Painting) -> Program:
@@ -16,6 +17,9 @@ def fused(program: Program, painting: Painting) -> Program:
         if isinstance(op, Fused):
             # An elementwise op shares the float32 form of an array with the others, so its gradient is rounded once.
             reads = tuple(painting.is_half(value) and not op.is_elementwise for value in op.inputs)
+            if isinstance(op, FusedLayer):
+                rounds = (is_float32(value) and op.rounds(value, painting.policy.dtype) for value in op.inputs)
+                reads = tuple(map(max, reads, rounds))
             painting.choices[op] = Decision("fused", False, reads)
     return result
 

@@ -151,6 +151,35 @@ def _inference_norm(h, draw):
     return draw.pick(draw.activation, lambda y: y + h)(y)
 
 
+def _padded(h, draw):
+    """The layer pads what the pad does not, so that the shape stays."""
+    edges = [draw.pick((0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (-1, 1)) for _ in range(2)]
+    rest = [((2 - sum(each)) // 2, (3 - sum(each)) // 2) for each in edges]
+    config = [(*each, 0) for each in edges]
+    config.insert(draw.axis - 1, draw.pick((0, 0, 0), (0, 0, 0), (0, 0, 0), (1, -1, 0)))
+    pad = lambda h: lax.pad(h, jnp.asarray(draw.pick(0, 0, 0, 1), h.dtype), [(0, 0, 0), *config])
+    steps = lambda h: draw.activation(h * draw.vector(h) + draw.vector(h))
+    h, w = draw.pick(pad, lambda h: pad(steps(h)), lambda h: steps(pad(h)))(h), draw.pick("depthwise", "dense")
+    layout, w = "NHWC" if draw.axis == 3 else "NCHW", draw.weights[w].astype(h.dtype)
+    return lax.conv_general_dilated(h, w, (1, 1), rest, None, None, (layout, "HWIO", layout), N // w.shape[2])
+
+
+def _two_pass_norms(h, draw):
+    """As Keras writes them, or with a variance about something other than the mean."""
+
+    def norm(h):
+        wide = h.astype(jnp.promote_types(h.dtype, jnp.float32))
+        mean = lambda h, axes=draw.others: h.mean(axes, keepdims=True)
+        not_the_mean = draw.pick(
+            mean(wide) / 2, mean(wide, (0, 1, 2)), mean(wide * 2), wide.sum(draw.others, keepdims=True) / N
+        )
+        variance = draw.pick(*[wide.var(draw.others, keepdims=True)] * 2, mean((wide - not_the_mean) ** 2))
+        scale = lax.rsqrt(variance + 1e-3) * draw.vector(wide)
+        return (wide * scale + (-mean(wide) * scale + draw.vector(wide))).astype(h.dtype)
+
+    return norm(draw.pick(draw.depthwise, draw.copy)(draw.activation(norm(draw.layer(h)))))
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -166,6 +195,8 @@ BLOCKS = {
     "scales after a product": lambda h, draw: draw.affine(draw.layer(h)),
     "a norm in inference": _inference_norm,
     "cast by hand": _by_hand,
+    "a pad before a layer": _padded,
+    "norms in two passes": _two_pass_norms,
 }
 
 # The mean and the spread of each channel of the input.

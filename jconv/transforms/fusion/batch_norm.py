@@ -32,7 +32,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return None
     if graph.dtypes.stored(half).itemsize != 2 or graph.dtypes.stored(first.result) != jnp.float32:
         return "it does not normalise a half array in float32"
-    if all(moment.power == 1 for moment in moments):
+    if all(moment.power == 1 or moment.is_centred for moment in moments):
         return "its squares are not summed beside its mean: any variance takes a second pass"
     run = [first]
     for step in itertools.takewhile(lambda step: step.is_affine, steps.after(graph, first.result, channels)):

@@ -11,15 +11,17 @@ from typing import NamedTuple
 import jax
 
 from jconv.ir.program import Op, Program
-from jconv.transforms.fusion import batch_norm, epilogue, prologue, statistics, widening
+from jconv.transforms.fusion import batch_norm, epilogue, padding, prologue, statistics, variance, widening
 from jconv.transforms.fusion.graph import Dtypes, Graph
 
 PATTERNS = (
+    padding.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
     batch_norm.PATTERN,
     epilogue.PATTERN,
     widening.PATTERN,
     statistics.PATTERN,
+    variance.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
 

@@ -5,7 +5,7 @@ import numpy as np
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import steps
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
-from jconv.transforms.fusion.layer import ROOTS, Layer
+from jconv.transforms.fusion.layer import ROOTS, FusedLayer, Layer
 from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Step
@@ -66,7 +66,12 @@ def _must_be_written(graph: Graph, value: Value) -> bool:
 
 def _is_rounded(graph: Graph, value: Value, dtype: np.dtype) -> bool:
     """Whether nothing sees more of `value` than `dtype` holds."""
-    rounds = lambda op, index: not isinstance(op, Fused) and graph.dtypes.read(op, index) == dtype
+
+    def rounds(op: Op, index: int) -> bool:
+        if isinstance(op, Fused):
+            return isinstance(op, FusedLayer) and op.rounds(op.inputs[index], dtype)
+        return graph.dtypes.read(op, index) == dtype
+
     return graph.dtypes.stored(value) == dtype or all(reader and rounds(*reader) for reader in graph.readers(value))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jconv import primitives
@@ -31,6 +32,14 @@ ROOTS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.n
 class FusedLayer(Fused):
     layer: Layer = dataclasses.field(kw_only=True)
 
+    def rounds(self, value: Value, dtype: np.dtype) -> bool:
+        """Whether all that it does with `value` is to convolve it in `dtype`."""
+        layer = self.layer
+        others = [*layer.op.inputs[1:], *operands_of(layer.epilogue)]
+        return (
+            value is layer.x and value not in others and not layer.prologue and layer.work.spec.compute_dtype == dtype
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
@@ -40,6 +49,7 @@ class Layer:
     prologue: Sequence[Step] = ()
     epilogue: Sequence[Step] = ()
     moments: Sequence[Moment] = ()
+    unpadded: Value | None = None  # Its input, if `work` has taken over the pad that `op` reads.
 
     @classmethod
     def of(cls, op: Op, dtypes: Dtypes) -> Layer | str | None:
@@ -78,7 +88,7 @@ class Layer:
 
     @property
     def x(self) -> Value:
-        return self.prologue[0].source if self.prologue else self.op.inputs[0]
+        return self.prologue[0].source if self.prologue else self.unpadded or self.op.inputs[0]
 
     @property
     def y(self) -> Value:
@@ -125,16 +135,20 @@ class Layer:
         return operands
 
     def _compute(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> list[Any]:
-        work = self.work
+        work, spec, operands = self.work, self.work.spec, self._operands(dtypes, arrays)
+        if not (work.is_fused or self.prologue or self.epilogue or self.moments):
+            x, w = operands["x"], operands["w"]
+            return [primitives.convolve("forward", x, w, spec=spec, out_dtype=x.dtype, options=self.options)]
         y, *sums = primitives.convolve_fused(
-            **self._operands(dtypes, arrays),
-            spec=work.spec,
+            **operands,
+            spec=spec,
             options=self.options,
             input_activation=_activation(self.prologue) or work.input_activation,
             activation=_activation(self.epilogue) or work.activation,
             moments=bool(self.moments),
         )
-        return [y.reshape(self.y.aval.shape).astype(dtypes.stored(self.y)), *(each.read(sums) for each in self.moments)]
+        moments = (each.read(sums, y, spec.layout.y[1]) for each in self.moments)
+        return [y.reshape(self.y.aval.shape).astype(dtypes.stored(self.y)), *moments]
 
 
 def _activation(steps: Sequence[Step]) -> str | None:

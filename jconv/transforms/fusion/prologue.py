@@ -1,5 +1,7 @@
 """The shifts, scales and activation before a layer go into its kernel."""
 
+from collections.abc import Iterator
+
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import affine, steps
 from jconv.transforms.fusion.graph import OPAQUE, Graph, Rewrite
@@ -15,7 +17,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if layer.work.has_prologue:
         return None
     dtype, run, best, why = layer.work.spec.compute_dtype, list[Step](), list[Step](), None
-    for step in steps.before(graph, frozenset([op]), layer.x, layer.x_channels):
+    for step in _steps_before(graph, op, layer):
         if obstacle := _why_not_ahead_of(graph, step, run) or steps.why_not_in_kernel(graph, step, dtype):
             why = obstacle
             break
@@ -33,6 +35,17 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     start, readers = (run[0].source, run[0].ops) if run else (layer.x, frozenset([op]))
     makers = [graph.producers[start]] if start in graph.producers else []
     return why or steps.why_none_beyond(graph, run, makers, bool(makers) and not graph.only_feeds(start, readers))
+
+
+def _steps_before(graph: Graph, op: Op, layer: Layer) -> Iterator[Step]:
+    """A norm may widen its input once, for its statistics too. That cast stays, and the kernel reads past it."""
+    start = layer.x
+    for step in steps.before(graph, frozenset([op]), start, layer.x_channels):
+        yield step
+        start = step.source
+    narrow = graph.before_widening(start)
+    if narrow is not start and narrow.dtype == layer.work.spec.compute_dtype and graph.is_free(graph.producers[start]):
+        yield Step("cast", "convert_element_type", narrow, start, frozenset())
 
 
 def _why_not_ahead_of(graph: Graph, step: Step, run: list[Step]) -> str | None:

@@ -23,7 +23,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not isinstance(layer, Layer) or not layer.work.spec.is_plain_product:
         return None
     moments, dtype = moments_of(graph, layer.y, layer.y_channels), layer.work.spec.compute_dtype
-    if {moment.power for moment in moments} != {1, 2} or dtype.itemsize != 2:
+    if {moment.power for moment in moments if not moment.is_centred} != {1, 2} or dtype.itemsize != 2:
         return None
     # The float32 form of `y` that the norm reads too, so that its gradient is rounded once.
     first = next(moment for moment in moments if moment.power == 1)
@@ -33,7 +33,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         totals = _sums_of_wide(dtype, arrays[wide])
-        return [moment.read(totals) for moment in moments]
+        return [moment.read(totals, arrays[wide], wide.aval.ndim - 1) for moment in moments]
 
     outputs = [moment.op.outputs[0] for moment in moments]
     fused = Fused(first.op.eqn, [wide], first.op.parent, outputs=outputs, compute=compute, is_elementwise=True)

@@ -41,17 +41,20 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not any(isinstance(user, FusedLayer) and user.layer.x is y for user in graph.users[y]):
         return "its norm is not fused into the next layer's kernel"
 
-    def with_derivatives(values: list[Any], arrays: dict[Value, Any]) -> list[Any]:
-        sums = _from_input(spec, *layer.convolved(graph.dtypes, arrays))
-        return [_moving_with(lax.stop_gradient(value), moment.read(sums)) for value, moment in zip(values, moments)]
+    def read(sums: Any, y: jax.Array) -> list[Any]:
+        return [moment.read(sums, y, spec.layout.y[1]) for moment in moments]
+
+    def with_derivatives(values: list[Any], y: jax.Array, arrays: dict[Value, Any]) -> list[Any]:
+        stand_ins = read(_from_input(spec, *layer.convolved(graph.dtypes, arrays)), y)
+        return [_moving_with(lax.stop_gradient(value), stand_in) for value, stand_in in zip(values, stand_ins)]
 
     def by_kernel(arrays: dict[Value, Any]) -> list[Any]:
         y, *values = cast(FusedLayer, op).compute(arrays)
-        return [y, *with_derivatives(values, arrays)]
+        return [y, *with_derivatives(values, y, arrays)]
 
     def by_xla(arrays: dict[Value, Any]) -> list[Any]:
         sums = statistics.sums(lax.stop_gradient(arrays[y]))
-        return with_derivatives([moment.read(sums) for moment in moments], arrays)
+        return with_derivatives(read(sums, arrays[y]), arrays[y], arrays)
 
     if isinstance(op, FusedLayer) and layer.moments:
         return Rewrite(dataclasses.replace(op, compute=by_kernel), [op], [op])
