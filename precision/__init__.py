@@ -1,5 +1,8 @@
 """Automatic mixed precision for JAX that checks its own results."""
 
+import importlib
+from typing import Any
+
 from precision.cast.autocast import autocast, full_precision
 from precision.cast.explain import explain
 from precision.check.faults import Fault
@@ -28,3 +31,10 @@ __all__ = [
     "value_and_grad",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`precision.keras` imports Keras, so it waits until it is used."""
+    if name == "keras":
+        return importlib.import_module("precision.keras")
+    raise AttributeError(f"module 'precision' has no attribute {name!r}")

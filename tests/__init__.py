@@ -1,7 +1,10 @@
 """What must be set before any test starts JAX's back end, under pytest or in a test file that is run alone."""
 
+import atexit
 import os
 import pathlib
+import shutil
+import tempfile
 
 import jax
 
@@ -12,6 +15,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # What the developer has tuned must not steer the tests. Nothing is written here: tests that tune name a folder.
 os.environ["JCONV_CACHE_DIR"] = os.devnull
+
+# Keras reads its settings from a folder in the user's home, and writes them there when it is first imported.
+os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=tempfile.mkdtemp(prefix="keras"))
+atexit.register(shutil.rmtree, os.environ["KERAS_HOME"], ignore_errors=True)
 
 # Compiled programs are shared between workers and between runs. The variable moves them; empty, it turns that off.
 if _compiled := os.environ.get("JCONV_TEST_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / ".jax_cache")):

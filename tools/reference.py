@@ -7,8 +7,10 @@ that record should only ever grow.
 import dataclasses
 import importlib
 import inspect
+import os
 import pathlib
 import re
+import tempfile
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +20,7 @@ from absl import app, flags
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "api.md"
 PINNED = ROOT / "tests" / "project" / "public_api.txt"
-PACKAGES = ("jconv", "precision", "jconv.testing")
+PACKAGES = ("jconv", "precision", "precision.keras", "jconv.testing")
 
 # Users read these types' attributes but never name the types, so they are not exported.
 RESULTS = {
@@ -33,6 +35,7 @@ RESULTS = {
 }
 # These are exported for annotations and isinstance. Only `verify` builds them, so their constructors may change.
 _NEVER_BUILT = ("precision.Fault", "precision.Report")
+_HOOKS = ("_", "tree_", "on_")  # Python, JAX and Keras call these.
 
 _INTRODUCTION = """\
 # API reference
@@ -79,7 +82,7 @@ class Entry:
     @property
     def members(self) -> list["Entry"]:
         names = vars(self.value) if inspect.isclass(self.value) else ()
-        public = (name for name in names if not name.startswith(("_", "tree_")) and name not in self.fields)
+        public = (name for name in names if not name.startswith(_HOOKS) and name not in self.fields)
         return [Entry(f"{self.name}.{name}", getattr(self.value, name)) for name in public]
 
     def __str__(self) -> str:
@@ -152,7 +155,9 @@ def _escape(text: str) -> str:
 
 
 def main(_: list[str]) -> None:
-    PAGE.write_text(page(), encoding="utf-8")
+    with tempfile.TemporaryDirectory() as folder:  # Keras writes its settings there when it is imported.
+        os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=folder)
+        PAGE.write_text(page(), encoding="utf-8")
     if flags.FLAGS.pin:
         PINNED.write_text(pinned(), encoding="utf-8")
 

@@ -2,6 +2,7 @@
 
 Equinox modules and flags such as `train=True` then pass through. Flax NNX objects are mutable, and a trace would
 silently lose their updates: their state goes in as arrays, and what changed comes out as further results.
+`keras_state` does the same for Keras's.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import numpy as np
 from jax.extend import core
 
 from jconv import errors
+from jconv.ir import keras_state
 
 
 def is_array(leaf: Any) -> bool:
@@ -81,7 +83,7 @@ class Skeleton:
 
 
 class Result(NamedTuple):
-    """What a call gave: `skeleton.fill(arrays)` is its output, and a dict of the NNX variables that it changed."""
+    """What a call gave: `skeleton.fill(arrays)` is its output, then what it changed of NNX's state and of Keras's."""
 
     arrays: list[Any]
     skeleton: Skeleton
@@ -92,7 +94,7 @@ class Argument(NamedTuple):
 
     path: str  # Starts with the argument's name.
     position: int | None  # Which positional argument holds it.
-    is_state: bool  # Whether it is an NNX variable that is not a parameter.
+    is_state: bool  # Whether it is an NNX or a Keras variable that is not trained.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,11 +110,13 @@ class Call:
     def __init__(self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._f = f
         self._objects: list[Any] = []
+        self._holders: list[Any] = []  # Of Keras variables.
         self._scopes: list[tuple[Any, list[Any]]] = []  # Of Linen modules, each with the variables that it had.
         self._tree = jax.tree.map(self._take_object, (_opened(f), tuple(args), dict(kwargs)), is_leaf=_is_nnx)
         self._state: Any
         graph, self._state = _nnx().split(self._objects) if self._objects else (None, None)
-        whole = (self._tree, self._state, graph)
+        self._keras = keras_state.State.of(self._holders, self._tree) if self._holders else None
+        whole = (self._tree, self._state, graph, self._keras)
         self.arrays = [leaf for leaf in jax.tree.leaves(whole) if is_array(leaf)]
         self.skeleton = Skeleton(whole)
 
@@ -124,22 +128,27 @@ class Call:
     def _take_object(self, leaf: Any) -> Any:
         if scope := _linen_scope(leaf):
             self._scopes.append((scope, jax.tree.leaves(scope.mutable_variables())))
-        if not _is_nnx(leaf):
-            return leaf
-        self._objects.append(leaf)
-        return _Slot(len(self._objects) - 1)
+        if _is_nnx(leaf):
+            self._objects.append(leaf)
+            return _Slot(len(self._objects) - 1)
+        if keras_state.holds_variables(leaf):
+            self._holders.append(leaf)
+            return keras_state.Slot(len(self._holders) - 1)
+        return leaf
 
     def finish(self, result: Result) -> Any:
-        """Writes the result's updates to the caller's NNX objects, and returns its output."""
+        """Writes the result's updates to the caller's NNX and Keras objects, and returns its output."""
         for scope, before in self._scopes:
             if list(map(id, before)) != list(map(id, jax.tree.leaves(scope.mutable_variables()))):
                 raise TypeError(
                     "a Flax Linen module wrote variables inside the wrapped function, which they cannot leave; "
                     "wrap model.apply or the loss instead, and use full_precision for parts of the model"
                 )
-        output, updates = result.skeleton.fill(result.arrays)
+        output, updates, changes = result.skeleton.fill(result.arrays)
         if updates:
             _nnx().update(self._objects, updates)
+        if self._keras:
+            self._keras.update(output, changes)
         return output
 
     def warn_of_hidden_arrays(self) -> None:
@@ -154,7 +163,7 @@ class Call:
 
     def leaves(self) -> list[Argument]:
         """Describes each of `arrays`."""
-        found, slots = [], {}
+        found, slots, holders = [], {}, {}
         names = _positional_names(self._f, len(self._tree[1]))
         for (part, *path), leaf in jax.tree.leaves_with_path(self._tree):
             position = path[0].idx if part.idx == 1 else None
@@ -162,6 +171,8 @@ class Call:
             described = Argument("/".join(filter(None, [*head, path_name(path[len(head) :])])), position, False)
             if isinstance(leaf, _Slot):
                 slots[leaf.index] = described
+            elif isinstance(leaf, keras_state.Slot):  # A Keras variable has a path of its own.
+                holders[leaf.index] = described._replace(path=described.path.partition("/")[0] if part.idx else "")
             elif is_array(leaf):
                 found.append(described)
         for (slot, *path), variable in jax.tree.leaves_with_path(self._state, is_leaf=_is_nnx):
@@ -169,15 +180,25 @@ class Call:
             name = "/".join(filter(None, [owner.path, path_name(path)]))
             described = Argument(name, owner.position, not isinstance(variable, _nnx().Param))
             found += [described for leaf in jax.tree.leaves(variable) if is_array(leaf)]
+        if self._keras:
+            for variable, holder, name in self._keras.objects.held:
+                owner = holders[holder]
+                found.append(Argument(f"{owner.path}/{name}".lstrip("/"), owner.position, not variable.trainable))
+            found += [Argument("mask", None, True)] * len(jax.tree.leaves(self._keras.masks))
         return found
 
 
 def invoke(skeleton: Skeleton, arrays: Sequence[Any]) -> Result:
     """Makes a `Call` with other arrays, on copies of its NNX objects."""
-    tree, state, graph = skeleton.fill(arrays)
+    tree, state, graph, keras = skeleton.fill(arrays)
     objects = _nnx().merge(graph, state, copy=True) if graph is not None else []
-    f, args, kwargs = jax.tree.map(lambda leaf: objects[leaf.index] if isinstance(leaf, _Slot) else leaf, tree)
-    whole = (f(*args, **kwargs), _changes(state, objects) if graph is not None else {})
+
+    def call(tree: Any) -> Any:
+        f, args, kwargs = jax.tree.map(lambda leaf: objects[leaf.index] if isinstance(leaf, _Slot) else leaf, tree)
+        return f(*args, **kwargs)
+
+    output, changes = keras.run(call, tree) if keras else (call(tree), {})
+    whole: Any = (output, _changes(state, objects) if graph is not None else {}, changes)
     return Result([leaf for leaf in jax.tree.leaves(whole) if is_array(leaf)], Skeleton(whole))
 
 
@@ -194,13 +215,14 @@ def without_round_trips(call: Skeleton, result: Skeleton, sources: Sequence[int 
     `nnx.jit` and `nnx.remat` hand back every variable, changed or not. `sources` says which of the call's arrays
     each of the result's is, if any.
     """
-    output, updates = result.fill(map(np.int64, itertools.count()))
+    output, updates, changes = result.fill(map(np.int64, itertools.count()))
     if not updates:
         return list(range(len(sources))), result
     nnx, state = _nnx(), call.fill(map(np.int64, itertools.count()))[1]
     old = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(state)}
     traced = lambda variable: [sources[leaf] if is_array(leaf) else None for leaf in jax.tree.leaves(variable)]
-    whole = (output, nnx.from_flat_state([(p, v) for p, v in nnx.to_flat_state(updates) if old.get(p) != traced(v)]))
+    updates = nnx.from_flat_state([(p, v) for p, v in nnx.to_flat_state(updates) if old.get(p) != traced(v)])
+    whole = (output, updates, changes)
     return [int(leaf) for leaf in jax.tree.leaves(whole) if is_array(leaf)], Skeleton(whole)
 
 
@@ -208,7 +230,7 @@ def _opened(f: Any) -> Any:
     """`f` as a pytree that shows the arguments that are bound to it."""
     if type(f) is functools.partial:
         return _Bound(_opened(f.func), f.args, f.keywords)
-    if inspect.ismethod(f) and _is_nnx(f.__self__):
+    if (inspect.ismethod(f) and _is_nnx(f.__self__)) or keras_state.is_stateful_method(f):
         return _Bound(f.__func__, (f.__self__,), {})
     return f
 

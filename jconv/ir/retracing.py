@@ -26,14 +26,14 @@ class Misses:
     def note(self, skeleton: Skeleton) -> None:
         changed = self._last is not None and (skeleton.unhashable or skeleton.changed_since(self._last))
         self._last = skeleton
-        if not changed or _is_being_staged():
+        if not changed or is_being_staged():
             return
         before, self._count = self._count, self._count + (_MANY_VALUES if skeleton.unhashable else 1)
         if before < _MANY_VALUES - 1 <= self._count:
             errors.warn(f"{self._name} is traced and compiled anew on each call, {_cause(changed[0], skeleton)}")
 
 
-def _is_being_staged() -> bool:
+def is_being_staged() -> bool:
     """Whether this is inside a `jit`, which compiles once however often it calls us."""
     return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 

@@ -6,8 +6,8 @@ import sys
 import sysconfig
 from typing import Any, NamedTuple
 
-_LIBRARIES = ("jax", "jaxlib", "jconv", "precision", "flax", "equinox", "optax", "haiku", "chex", "einops", "jaxtyping")
 _ENGINE = ("jax", "jconv", "precision")
+_LIBRARIES = (*_ENGINE, "jaxlib", "flax", "equinox", "keras", "optax", "haiku", "chex", "einops", "jaxtyping")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 

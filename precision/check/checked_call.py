@@ -156,10 +156,10 @@ class _Mark:
 
 
 def _output_paths(skeleton: calls.Skeleton, count: int, has_aux: bool) -> list[str]:
-    output, updates = skeleton.fill([_Mark()] * count)
+    output, *updates = skeleton.fill([_Mark()] * count)
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise TypeError("with has_aux=True, f must return a pair (output, aux)")
-    parts = [*zip(("output", "aux"), output if has_aux else [output]), ("state", updates)]
+    parts = [*zip(("output", "aux"), output if has_aux else [output]), *(("state", each) for each in updates)]
     return [
         "/".join(filter(None, [name, calls.path_name(path)]))
         for name, part in parts

@@ -13,7 +13,7 @@ import precision
 from tests.project.files import ROOT
 from tools import reference
 
-PUBLIC = [*reference.exported("jconv"), *reference.exported("precision")]
+PUBLIC = [entry for package in ("jconv", "precision", "precision.keras") for entry in reference.exported(package)]
 
 
 def examples():

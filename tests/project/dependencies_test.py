@@ -77,8 +77,8 @@ class LibrariesTest(absltest.TestCase):
     def test_the_dependencies_are_what_is_imported(self):
         declared = {re.match(r"[a-z]+", requirement)[0] for requirement in PROJECT["project"]["dependencies"]}
         used = {name.split(".")[0] for name in imported()} - sys.stdlib_module_names - set(PACKAGES)
-        # JAX brings jaxlib. Only `Report.plot` imports matplotlib, and only `skip_nonfinite` Optax.
-        self.assertEqual(used - {"jaxlib", "matplotlib", "optax"}, declared)
+        # JAX brings jaxlib. Only `Report.plot` imports matplotlib, `skip_nonfinite` Optax, `precision.keras` Keras.
+        self.assertEqual(used - {"jaxlib", "keras", "matplotlib", "optax"}, declared)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,16 @@ jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once any back en
 assert len(jax.devices("cpu")) == 3
 """
 # `jax.extend`, which any primitive needs, loads some of the core of Pallas. Its language and back ends must wait.
-HEAVY = ("jax.experimental.pallas", "jax.experimental.mosaic", "flax", "equinox", "optax", "matplotlib", "rich")
+HEAVY = (
+    "jax.experimental.pallas",
+    "jax.experimental.mosaic",
+    "flax",
+    "equinox",
+    "keras",
+    "optax",
+    "matplotlib",
+    "rich",
+)
 
 
 class ImportTest(absltest.TestCase):

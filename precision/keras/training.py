@@ -1,0 +1,167 @@
+"""Puts a model's `fit`, `evaluate` and `predict` under `autocast`.
+
+All three reach the model through its `stateless_call`, as a `train_step` of the user's does. So that is the method
+that is replaced, on the instance: the class, the config and the saved file stay Keras's own.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax.typing import DTypeLike
+
+from jconv import errors
+from jconv.ir import keras_state, retracing
+from precision.cast import autocast as casting
+from precision.policy import Policy, resolve
+
+M = TypeVar("M")
+
+
+def autocast(model: M, policy: Policy | None = None, *, dtype: DTypeLike | None = None) -> M:
+    """Makes `model.fit`, `evaluate` and `predict` run under `precision.autocast`. Changes `model`, and returns it.
+
+    The model may be compiled before or after. For float16, its optimiser is wrapped in Keras's `LossScaleOptimizer`.
+    The weights, the outputs and the loss keep their dtypes. A saved model is plain Keras: call this again on loading.
+
+    Args:
+      model: a `keras.Model`, on the JAX back end.
+      policy: which ops run in half; by default `Policy()`.
+      dtype: float16 or bfloat16, in place of the policy's. With neither, that of the model's own mixed dtype policy,
+        and otherwise float16.
+
+    >>> import keras
+    >>> model = precision.keras.autocast(keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)]))
+    >>> model.compile("adam", "mse")
+    >>> type(model.optimizer).__name__
+    'LossScaleOptimizer'
+    """
+    check_model(model)
+    _install(model, resolve(policy, own_dtype(model) if policy is None and dtype is None else dtype))
+    return model
+
+
+def check_model(model: Any) -> None:
+    keras_state.check_back_end()
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"model must be a keras.Model, but is a {type(model).__name__}; "
+            "for a function or a single layer, use precision.autocast and precision.verify"
+        )
+
+
+def policy_of(model: Any) -> Policy | None:
+    """The policy that `autocast` gave to `model`, if it did."""
+    call = vars(model).get("stateless_call")
+    return call.policy if isinstance(call, _StatelessCall) else None
+
+
+def own_dtype(model: Any) -> str | None:
+    """The half dtype that Keras's dtype policies give to the model or its layers, if there is just one."""
+    halves = {layer.compute_dtype for layer in model._flatten_layers()} & {"float16", "bfloat16"}
+    return halves.pop() if len(halves) == 1 else None
+
+
+class _StatelessCall:
+    """A model's `stateless_call`, under `autocast`."""
+
+    def __init__(self, model: Any, policy: Policy) -> None:
+        self._model, self.policy, self.was_called = model, policy, False
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the traces, in which the layers' settings are fixed."""
+        layer = self._model
+
+        # The argument's name and the scope are those that `verify` sees, so its pins hold here.
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            with jax.named_scope(layer.name):
+                return type(layer).stateless_call(layer, *model, *args, **kwargs)
+
+        self._cast = casting.autocast(call, self.policy)
+
+    def __call__(self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
+        if retracing.is_being_staged():  # Keras caches the step, and traces it again only when something has changed.
+            self.forget()
+        own = self._model.trainable_variables, self._model.non_trainable_variables
+        given = trainable_variables, non_trainable_variables
+        if not self._model.built or list(map(len, own)) != list(map(len, given)):
+            return type(self._model).stateless_call(self._model, *given, *args, **kwargs)  # It has errors for these.
+        with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]):
+            return self._cast(own, *args, **kwargs)
+
+
+def _install(model: Any, policy: Policy) -> None:
+    model.stateless_call = call = _StatelessCall(model, policy)
+    model.train_function = model.test_function = model.predict_function = None
+    own_compile = type(model).compile.__get__(model)
+
+    def scale_loss() -> None:
+        if policy.dtype == jnp.float16:
+            _wrap_optimizer(model)
+
+    @functools.wraps(own_compile)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        result = own_compile(*args, **kwargs)
+        call.forget()
+        given = inspect.signature(own_compile).bind(*args, **kwargs).arguments | kwargs
+        if given.get("auto_scale_loss", True):
+            scale_loss()
+        return result
+
+    model.compile = compile
+    scale_loss()
+    if type(model).train_step is not keras.Model.train_step:
+        model.train_step = _checked_train_step(model, call)
+
+
+def _wrap_optimizer(model: Any) -> None:
+    optimizer = getattr(model, "optimizer", None)
+    if not isinstance(optimizer, keras.Optimizer) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return
+    model.optimizer = keras.optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
+    if optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    if hasattr(model, "_compile_config"):  # Loading compiles from this, and must find the variables that were saved.
+        model._compile_config.config["optimizer"] = model.optimizer
+
+
+def _checked_train_step(model: Any, call: _StatelessCall) -> Callable[..., Any]:
+    """The user's own step. If it did not scale the loss, the wrapper would still divide its gradients by the scale."""
+
+    def train_step(*args: Any, **kwargs: Any) -> Any:
+        optimizer, used = model.optimizer, set()
+        is_wrapped = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        watched = ("scale_loss", "stateless_apply") if is_wrapped else ()
+
+        def watching(name: str, *args: Any, **kwargs: Any) -> Any:
+            used.add(name)
+            return getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+
+        call.was_called = False
+        for name in watched:
+            vars(optimizer)[name] = functools.partial(watching, name)
+        try:
+            result = type(model).train_step(model, *args, **kwargs)
+        finally:
+            for name in watched:
+                del vars(optimizer)[name]
+        owner = f"{type(model).__name__}.train_step"
+        if used == {"stateless_apply"}:
+            raise ValueError(
+                f"{owner} does not scale its loss, so its gradients would be far too small. Call "
+                "self.optimizer.scale_loss(loss) under a StatelessScope of the optimiser's variables, or use bfloat16"
+            )
+        if not call.was_called:
+            errors.warn(
+                f"{owner} does not call self.stateless_call, so autocast does not reach it; "
+                "call precision.keras.autocast on the models that it does call"
+            )
+        return result
+
+    return train_step
