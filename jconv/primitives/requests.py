@@ -6,7 +6,6 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
-from jconv.layout import Role
 from jconv.planning import candidates, placement, targets
 from jconv.planning.candidates import Request
 from jconv.planning.options import Options
@@ -46,14 +45,14 @@ def requests(
     return [pose(work) for work in works if work.passes]
 
 
-def takes_steps(spec: ConvSpec, options: Options, side: Role) -> bool:
-    """Whether the steps on one side of a layer are best handed to the fused primitives, as a program is traced.
+def takes_steps(spec: ConvSpec, options: Options, step: str) -> bool:
+    """Whether to hand the fused primitives such steps as `step`, an operand of `jconv.work`, as a program is traced.
 
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     """
     if not spec.is_dense:
         return True
-    work = Work.of(spec, "forward").replace(**{"input_activation" if side == "x" else "activation": "relu"})
+    work = Work(spec, ("x", "w", step), ("y",))
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
     return candidates.has_a_kernel(Request.pose(work, [spec.compute_dtype], options, card, placement.Placement()))

@@ -49,14 +49,14 @@ def filter_grad(call: ConvCall, x: jax.Array, dy: jax.Array, before: Prologue) -
 
 def _prologue(call: ConvCall, x: jax.Array, steps: Prologue, any_out_dtype: bool = False) -> dict[str, Any]:
     """As the primitive's keywords; none if it cannot take all of it. XLA fuses that with the cast of a wider `x`."""
-    if not _is_fusible(call, "x", x.dtype) or not (any_out_dtype or call.out_dtype == x.dtype):
+    if not _is_fusible(call, "input_bias", x.dtype) or not (any_out_dtype or call.out_dtype == x.dtype):
         return {}
     vectors = {"input_scale": steps.scale, "input_bias": steps.bias}
     return _keywords(call, "x", vectors, "input_activation", steps.activation) or {}
 
 
 def _epilogue(call: ConvCall, steps: Epilogue) -> dict[str, Any]:
-    if not _is_fusible(call, "y", call.out_dtype):
+    if not _is_fusible(call, "bias" if steps.residual is None else "residual", call.out_dtype):
         return {}
     keywords = _keywords(call, "y", {"bias": steps.bias}, "activation", steps.activation)
     if keywords is None or steps.residual is None:
@@ -65,9 +65,9 @@ def _epilogue(call: ConvCall, steps: Epilogue) -> dict[str, Any]:
     return keywords | {"residual": call.enter("y", residual)} if residual.dtype == call.out_dtype else {}
 
 
-def _is_fusible(call: ConvCall, side: Role, dtype: Any) -> bool:
+def _is_fusible(call: ConvCall, step: str, dtype: Any) -> bool:
     spec = call.spec
-    return not spec.is_integer and dtype == spec.compute_dtype and takes_steps(spec, call.options, side)
+    return not spec.is_integer and dtype == spec.compute_dtype and takes_steps(spec, call.options, step)
 
 
 def _keywords(

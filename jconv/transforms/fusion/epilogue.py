@@ -12,11 +12,13 @@ from jconv.transforms.fusion.steps import Step
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes, "y"), Layer):
+    if not isinstance(layer := Layer.of(op, graph.dtypes), Layer):
         return layer
     is_closed = layer.work.activation or "residual" in layer.work.operands
     best, why = ([], None) if is_closed else _longest_run(graph, layer)
     moments = moments_of(graph, best[-1].result if best else layer.y, layer.y_channels)
+    if obstacle := layer.why_no_kernel("residual" if any(step.kind == "residual" for step in best) else "bias"):
+        return obstacle
     if not best and not moments:
         return why
     fused, ops = layer.extended(graph.dtypes, epilogue=best, moments=moments), [op, *steps.ops_of(best)]

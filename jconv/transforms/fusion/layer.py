@@ -13,7 +13,6 @@ from jax import lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Value
-from jconv.layout import Role
 from jconv.ops import lax_conv
 from jconv.planning import options
 from jconv.planning.options import Options
@@ -78,13 +77,9 @@ class Layer:
             return "it gives more than its output, or reads its input twice"
         return cls(op, work, op.params.get("options") or options.current())
 
-    @classmethod
-    def with_a_kernel(cls, op: Op, dtypes: Dtypes, side: Role) -> Layer | str | None:
-        """Likewise, for patterns that need a kernel to put their steps in, on one side of its product."""
-        layer = cls.of(op, dtypes)
-        if isinstance(layer, Layer) and not takes_steps(layer.work.spec, layer.options, side):
-            return "no kernel for this card would gain by taking this dense layer's steps"
-        return layer
+    def why_no_kernel(self, step: str) -> str | None:
+        """For patterns that need one to put their steps in. `step`, an operand's name, stands for them all."""
+        return None if takes_steps(self.work.spec, self.options, step) else "no kernel for this card gains by its steps"
 
     @property
     def x(self) -> Value:

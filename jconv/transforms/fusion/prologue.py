@@ -12,11 +12,13 @@ from jconv.transforms.fusion.steps import Channels, Step
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     """The longest run of them that starts from an array which is in memory, in the compute dtype."""
-    if not isinstance(layer := Layer.with_a_kernel(op, graph.dtypes, "x"), Layer):
+    if not isinstance(layer := Layer.of(op, graph.dtypes), Layer):
         return layer
     if layer.work.has_prologue:
         return None
-    dtype, run, best, why = layer.work.spec.compute_dtype, list[Step](), list[Step](), None
+    if why := layer.why_no_kernel("input_bias"):
+        return why
+    dtype, run, best = layer.work.spec.compute_dtype, list[Step](), list[Step]()
     for step in _steps_before(graph, op, layer):
         if obstacle := _why_not_ahead_of(graph, step, run) or steps.why_not_in_kernel(graph, step, dtype):
             why = obstacle

@@ -20,8 +20,10 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
+# On an H100. Below the first, launches outweigh the passes that are saved. Above the second, cuBLAS's products make up
+# for them: it counts the multiply-adds for each value that is read or written.
 _LEAST_BYTES = 2**24
-_MOST_PRODUCTS = 128  # For each value that is read or written.
+_MOST_PRODUCTS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ def _priority(problem: Problem) -> int:
     saves_a_pass = work.is_fused if "y" in work.results else work.has_prologue and not work.activation
     if not saves_a_pass or not spec.is_plain_product:
         return 0
-    channels = spec.in_channels + spec.out_channels
+    channels = spec.in_channels + spec.out_channels * (1 + ("residual" in work.operands))
     is_large = 2 * spec.batch * math.prod(spec.size) * channels >= _LEAST_BYTES
     return int(is_large and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * channels)
 

@@ -64,7 +64,6 @@ def pointwise_filter_grad(
     tiling: FilterGrad,
 ) -> None:
     config, work = tiling.config, tiling.work
-    panels.leave_room_for(config.blocks, tiling.arch)
     copied, smem = ({name: list(ring)[view] for name, ring in rings.items()} for view in (0, -1))
     rest, output_tile = panels.divided(lax.axis_index("block"), tiling.counts[2])
     lane, input_tile = panels.divided(rest, tiling.counts[1])
@@ -79,7 +78,7 @@ def pointwise_filter_grad(
         _, slot = panels.divided(turn, tiling.stages)
 
         @pl.when(turn < turns)
-        def _() -> None:
+        def start() -> None:
             for name, ring in copied.items():
                 panels.fetch(gmem[name], top(turn), lefts[name], ring.at[slot], arrived.at[slot])
 

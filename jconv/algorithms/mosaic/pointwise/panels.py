@@ -14,9 +14,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.mosaic.pointwise.tiling import register_limit
-
 Ref = Any
 Index = Any
 
@@ -48,7 +45,7 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _LAYOUT)
 
 
-def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, int]) -> dict[tuple[str, int], jax.Array]:
+def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, ...]) -> dict[tuple[str, int], jax.Array]:
     """A panel's share of vectors with one number for each channel, as `Steps` takes them. They stay in the L1 cache."""
 
     def one(gmem: Ref) -> jax.Array:
@@ -77,12 +74,3 @@ def divided(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
 def turns(tiles: int, lane: jax.Array, lanes: int) -> jax.Array:
     """How many of `tiles` fall to a block that takes every `lanes`th."""
     return divided(tiles + lanes - 1 - lane, lanes)[0]
-
-
-def leave_room_for(blocks: int, arch: Arch) -> None:
-    """Every block lasts as long as the kernel, so one that found no registers at the start would double its time.
-
-    Pallas has no launch bounds; see `rows.launcher` for what this relies on.
-    """
-    if blocks > 2:
-        plgpu.set_max_registers(register_limit(blocks, arch), action="increase")

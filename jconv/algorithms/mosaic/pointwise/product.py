@@ -57,7 +57,6 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
         barriers["w"] = plgpu.Barrier(num_arrivals=in_stage * steps)
 
     def pointwise_product(inputs: dict[str, Ref], outputs: dict[str, Ref], *scratch: dict[str, Ref]) -> None:
-        panels.leave_room_for(config.blocks, tiling.arch)
         lane, tile = panels.divided(lax.axis_index("block"), tiles)
         _Block(tiling, interpret, lane, tile * config.columns, inputs | outputs, *scratch).run()
 
@@ -121,7 +120,7 @@ class _Block:
         (turn, k), (_, slot) = panels.divided(step, tiling.counts[1]), panels.divided(step, tiling.stages)
 
         @pl.when(turn < self.turns)
-        def _() -> None:
+        def start() -> None:
             arrived = self.arrived["lefts"].at[slot]
             for name in tiling.lefts:
                 panels.fetch(
@@ -134,7 +133,7 @@ class _Block:
         _, slot = panels.divided(turn, TILE_STAGES)
 
         @pl.when(turn < self.turns)
-        def _() -> None:
+        def start() -> None:
             for name in self.tiling.tiles:
                 arrived = self.arrived["tiles"].at[slot]
                 panels.fetch(self.gmem[name], self.top(turn), self.left, self.smem[name].at[slot], arrived)

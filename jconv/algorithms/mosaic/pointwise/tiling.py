@@ -1,7 +1,7 @@
 """The tiles of the two kernels, what they take of a multiprocessor, and which to try first.
 
-Each block is one warpgroup that does everything in turn, so a multiprocessor needs several: one's steps then overlap
-another's products and a third's wait for memory.
+Each block is one warpgroup that does everything in turn, and lasts as long as the kernel. Two share a multiprocessor,
+so that one's steps overlap the other's products. Three or four are no faster, and leave too few registers for sums.
 """
 
 import dataclasses
@@ -19,22 +19,22 @@ from jconv.work import CHANNELS_OF, Work
 ROWS = 64  # Of one tensor-core instruction.
 PANEL = 64  # The most columns that one swizzled copy takes.
 TILE_STAGES = 2
+_BLOCKS = 2
 _MOST_STAGES = 8
-_BYTES_IN_FLIGHT = 96 * 1024  # For each multiprocessor. It is several times its share of bandwidth times latency.
 _SMEM_PER_BLOCK = 4096  # The driver's, the barriers, and the scratch of a sum across warps.
-_SPARE_REGISTERS = 56  # For addresses, and a panel of values on its way through the steps.
-
-
-def register_limit(blocks: int, arch: Arch) -> int:
-    return min(arch.register_file // (blocks * THREADS) // 8 * 8, 248)
+_TILE_REGISTERS = 192  # Of a thread's 255. The rest are for addresses, and a panel on its way through the steps.
 
 
 def _panel(width: int, itemsize: int = 2) -> int:
     return math.gcd(width, 2 * PANEL // itemsize)
 
 
-def _stages(room: int, stage_bytes: int, blocks: int) -> int:
-    return min(room // stage_bytes, max(cdiv(_BYTES_IN_FLIGHT, blocks * stage_bytes), 2), _MOST_STAGES)
+def _stages(arch: Arch, stage_bytes: int, other_bytes: int = 0) -> int:
+    return min((arch.smem_bytes // _BLOCKS - _SMEM_PER_BLOCK - other_bytes) // stage_bytes, _MOST_STAGES)
+
+
+def _lanes(arch: Arch, row_tiles: int, other_tiles: int) -> int:
+    return min(max(arch.cores * _BLOCKS // other_tiles, 1), row_tiles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,6 @@ class ProductConfig:
     rows: int
     depth: int  # Summed channels in a stage of the pipeline.
     columns: int
-    blocks: int  # On each multiprocessor.
     keeps_filter: bool = True  # In shared memory. Otherwise it streams with the rows.
 
 
@@ -105,7 +104,7 @@ class Product:
     @property
     def lanes(self) -> int:
         """The blocks that take turns at the rows of one tile of columns."""
-        return min(max(self.arch.cores * self.config.blocks // self.counts[2], 1), self.counts[0])
+        return _lanes(self.arch, self.counts[0], self.counts[2])
 
     @functools.cached_property
     def stages(self) -> int:
@@ -114,25 +113,26 @@ class Product:
         per_cell = len(self.outputs) * self.out_dtype.itemsize + 2 * TILE_STAGES * len(self.tiles)
         fixed = config.rows * config.columns * per_cell + config.keeps_filter * self.counts[1] * filter_bytes
         stage = 2 * config.rows * config.depth * len(self.lefts) + (not config.keeps_filter) * filter_bytes
-        return _stages(self.arch.smem_bytes // config.blocks - _SMEM_PER_BLOCK - fixed, stage, config.blocks)
+        return _stages(self.arch, stage, fixed)
 
     @property
     def fits(self) -> bool:
         config = self.config
         cells = config.rows * (config.columns + config.depth // 2) + len(self.totals) * ROWS * config.columns
-        return self.stages >= 2 and cells // THREADS + _SPARE_REGISTERS <= register_limit(config.blocks, self.arch)
+        return self.stages >= 2 and cells <= THREADS * _TILE_REGISTERS
 
     @property
     def cost(self) -> float:
-        """Cycles of a multiprocessor for each row: instructions and traffic to the cache, with padding and repeats."""
+        """A multiprocessor's cycles for each row, if memory did not bind. Padding counts, as do repeated prologues.
+
+        The constants are a least-squares fit to the times of `python -m benchmarks.pointwise --tilings`.
+        """
         config, (_, steps, tiles) = self.config, self.counts
         depth, columns = steps * config.depth * tiles, tiles * config.columns
-        after = 2 + 2 * len(self.totals) + 4 * len(self.tiles)
-        copies = depth / self.left_panel * len(self.lefts) + columns / self.out_panel * (1 + len(self.tiles))
-        overhead = (40 * copies + tiles * (80 * steps + 120)) / config.rows
-        instructions = (depth * (1 + 6 * self.has_prologue) + columns * after) / THREADS + overhead
-        streamed = depth * (len(self.lefts) + (not config.keeps_filter) * config.columns / config.rows)
-        return (instructions + streamed / 32) * (1 + 1.5 / config.blocks)
+        instructions = 7 * depth * self.has_prologue + 2.4 * columns * (1 + len(self.totals) + 2 * len(self.tiles))
+        loads = depth / self.left_panel * (len(self.lefts) + (not config.keeps_filter) * config.columns / config.rows)
+        others = columns / self.out_panel * (len(self.outputs) + len(self.tiles))
+        return instructions / THREADS + 2 * loads + 1.6 * others + 185 * steps * tiles / config.rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,6 @@ class FilterGradConfig:
     rows: int  # In a stage of the pipeline.
     inputs: int
     outputs: int
-    blocks: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,19 +168,16 @@ class FilterGrad:
     @property
     def lanes(self) -> int:
         """The blocks that take turns at the rows of one tile of the filter. Each writes its share of the sum."""
-        return min(max(self.arch.cores * self.config.blocks // math.prod(self.counts[1:]), 1), self.counts[0])
+        return _lanes(self.arch, self.counts[0], math.prod(self.counts[1:]))
 
     @functools.cached_property
     def stages(self) -> int:
-        config = self.config
-        room = self.arch.smem_bytes // config.blocks - _SMEM_PER_BLOCK
-        return _stages(room, 2 * config.rows * sum(self.widths.values()), config.blocks // 2 or 1)
+        return _stages(self.arch, 2 * self.config.rows * sum(self.widths.values()))
 
     @property
     def fits(self) -> bool:
         config = self.config
-        registers = config.inputs * config.outputs // THREADS + _SPARE_REGISTERS + PANEL // 2
-        return self.stages >= 2 and registers <= register_limit(config.blocks, self.arch)
+        return self.stages >= 2 and config.inputs * config.outputs + config.rows * PANEL <= THREADS * _TILE_REGISTERS
 
     @property
     def cost(self) -> float:
@@ -189,8 +185,8 @@ class FilterGrad:
         stepped = config.inputs * self.work.has_prologue + config.outputs * (self.work.activation is not None)
         width = sum(self.widths.values())
         instructions = 8 * stepped / THREADS + (40 * width / PANEL + 100) / config.rows
-        shares = self.arch.cores * config.blocks * config.inputs * config.outputs / self.shape[0]
-        return tiles * (instructions + width / 32) * (1 + 1.5 / config.blocks) + shares / 2
+        shares = self.arch.cores * config.inputs * config.outputs / self.shape[0]
+        return tiles * (instructions + width / 32) + shares / 2
 
 
 def _even_tiles(size: int, largest: int, units: tuple[int, ...]) -> set[int]:
@@ -204,8 +200,11 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch) -> list[ProductConfig]
     """Those that fit, best guess first."""
     spec = work.spec
     depth, columns = (spec.in_channels, spec.out_channels)[:: 1 if "y" in work.results else -1]
-    sizes = (ROWS, 2 * ROWS), _even_tiles(depth, 192, (16, 32, 64)), _even_tiles(columns, 192, (16, 32, 64))
-    configs = itertools.product(*map(sorted, sizes), (2, 3, 4), (True, False))
+    sizes = (
+        (ROWS, 2 * ROWS),
+        *(_even_tiles(size, 128, (32, PANEL) if size > 16 else (16,)) for size in (depth, columns)),
+    )
+    configs = itertools.product(*map(sorted, sizes), (True, False))
     tilings = [Product(work, out_dtype, arch, ProductConfig(*config)) for config in configs]
     return [tiling.config for tiling in sorted(tilings, key=lambda tiling: tiling.cost) if tiling.fits]
 
@@ -213,6 +212,6 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch) -> list[ProductConfig]
 @functools.cache
 def filter_grads(work: Work, arch: Arch) -> list[FilterGradConfig]:
     sizes = (_even_tiles(channels, 256, (PANEL,)) for channels in (work.spec.in_channels, work.spec.out_channels))
-    configs = itertools.product((ROWS, 2 * ROWS), *map(sorted, sizes), (2, 3, 4))
+    configs = itertools.product((ROWS, 2 * ROWS), *map(sorted, sizes))
     tilings = [FilterGrad(work, arch, FilterGradConfig(*config)) for config in configs]
     return [tiling.config for tiling in sorted(tilings, key=lambda tiling: tiling.cost) if tiling.fits]
