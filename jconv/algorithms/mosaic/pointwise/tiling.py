@@ -200,11 +200,8 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch) -> list[ProductConfig]
     """Those that fit, best guess first."""
     spec = work.spec
     depth, columns = (spec.in_channels, spec.out_channels)[:: 1 if "y" in work.results else -1]
-    sizes = (
-        (ROWS, 2 * ROWS),
-        *(_even_tiles(size, 128, (32, PANEL) if size > 16 else (16,)) for size in (depth, columns)),
-    )
-    configs = itertools.product(*map(sorted, sizes), (True, False))
+    depths, widths = (sorted(_even_tiles(n, 128, (32, PANEL) if n > 16 else (16,))) for n in (depth, columns))
+    configs = itertools.product((ROWS, 2 * ROWS), depths, widths, (True, False))
     tilings = [Product(work, out_dtype, arch, ProductConfig(*config)) for config in configs]
     return [tiling.config for tiling in sorted(tilings, key=lambda tiling: tiling.cost) if tiling.fits]
 

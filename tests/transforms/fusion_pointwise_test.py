@@ -1,0 +1,98 @@
+"""The fusion pass around 1x1 layers, as for an H100. On any other machine the fused work then runs as its reference."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jconv
+import precision
+from jconv.algorithms.mosaic import pointwise
+from jconv.transforms.fusion import widening
+from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, unpacked, walk
+from tests.transforms.programs import normal
+
+
+def norm(y, gain=1.0, bias=1.0):
+    mean, squares = y.mean((0, 1, 2)), (y * y).mean((0, 1, 2))
+    return (y - mean) * (jax.lax.rsqrt(squares - mean * mean + 1e-5) * gain) + bias
+
+
+@unpacked
+def inverted_residual(x, v, s, b, widen, w, narrow):
+    h = conv(norm(conv(x, v), s, b), widen)
+    h = conv(jax.nn.silu(norm(h)), w)
+    return norm(conv(jax.nn.silu(norm(h)), narrow), s, b)
+
+
+def block_operands():
+    shapes = dict(widen=(1, 1, C, 4 * C), w=(3, 3, 1, 4 * C), narrow=(1, 1, 4 * C, C))
+    return operands() | {name: normal(i, *shape) / 3 for i, (name, shape) in enumerate(shapes.items())}
+
+
+class SmallLayerTest(FusionTestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jconv.options(target="sm_90"))
+        self.enter_context(mock.patch.object(pointwise, "_LEAST_BYTES", 0))
+        self.enter_context(mock.patch.object(widening, "_LEAST_BYTES", 0))
+
+    def test_every_norm_of_a_block_but_the_last_is_inside_kernels(self):
+        fast, arrays = precision.autocast(inverted_residual), block_operands()
+        middle = "input_scale input_bias silu conv moments"
+        into = ["conv moments", "input_scale input_bias conv moments", middle, middle]
+        self.assertEqual(fused(fast, arrays), into)
+        self.assertIn("dot_general", [op.name for op in walk(jax.grad(lambda a: fast(a).sum()), arrays)])  # Widening.
+        self.assert_agree(fast, inverted_residual, arrays, rtol=1e-2)
+
+    def test_second_derivatives_through_a_widening_norm(self):
+        arrays, dy = block_operands(), normal(7, 2, 5, 6, C)
+
+        def curvature(f):
+            slope = jax.grad(lambda widen: (f(arrays | {"widen": widen}) * dy).sum())
+            return jax.jit(lambda w: jax.jvp(slope, [w], [jnp.flip(w)])[1])(arrays["widen"])
+
+        jconv.testing.assert_close(curvature(precision.autocast(inverted_residual)), curvature(inverted_residual), 2e-2)
+
+    def test_a_constant_image_is_normalised_to_zero(self):
+        arrays = block_operands()
+        f = precision.autocast(lambda x: conv(norm(conv(x, arrays["widen"]), bias=0.0), arrays["w"][:1, :1]))
+        np.testing.assert_allclose(f(jnp.full((2, 16, 16, C), 0.7)), 0, atol=2e-2)
+
+    def test_a_frozen_bottleneck(self):
+        v, s, b, x = map(operands().get, "vsbx")
+
+        def f(x):
+            h = jax.nn.relu(conv(x, v) * s + b)
+            return conv(jax.nn.relu(conv(h, v) * s + b + h), v)
+
+        frozen = jconv.freeze(precision.autocast(f), x)
+        self.assertEqual(fused(frozen, x), ["conv bias relu", "conv bias residual relu"])
+        jconv.testing.assert_close(frozen(x), f(x), 3e-3)
+
+
+class PlanningTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("sm_90", (128, 56, 56, 144), 24, True),
+        ("sm_80", (128, 56, 56, 144), 24, False),
+        ("portable", (128, 56, 56, 144), 24, False),
+        ("sm_90", (1, 56, 56, 144), 24, False),  # Too small to pay for a launch.
+        ("sm_90", (128, 56, 56, 1024), 1024, False),  # Bound by its products.
+        ("sm_90", (128, 56, 56, 58), 24, False),
+    )
+    def test_only_layers_that_gain_are_fused(self, target, shape, out, gains):
+        x, w = (jax.ShapeDtypeStruct(s, "float16") for s in (shape, (1, 1, shape[-1], out)))
+        by_pass = jconv.accelerate(lambda x, w: conv(jax.nn.relu(x), w))
+        by_hand = lambda x, w: jconv.fused_conv(x, w, input_activation="relu")
+        for f in by_pass, by_hand:
+            with jconv.options(target=target):
+                rows = jconv.explain(jax.value_and_grad(lambda x, w, f=f: f(x, w).sum(), (0, 1)), x, w)
+            self.assertLen(rows, 3)
+            self.assertEqual({row.algorithm == "pallas_pointwise" for row in rows}, {gains})
+            self.assertEqual({row.fused for row in rows}, {("relu", "conv") if gains else ()})
+
+
+if __name__ == "__main__":
+    absltest.main()
