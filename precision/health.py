@@ -20,13 +20,17 @@ from jconv.transforms.unfuse import unfused
 from precision.cast.autocast import paint_call, unwrapped
 from precision.cast.painting import Painting
 from precision.check import faults
-from precision.check.lifting import halves_used, is_float, is_half, product_dtypes
+from precision.check.lifting import halves_used, has_half, is_float, is_half, product_dtypes
 from precision.check.probe import Probe
 from precision.check.simulation import phase_of
 from precision.check.verify import policy_for
-from precision.policy import Policy
+from precision.policy import PRODUCTS, Policy
 
 _SHOWN_LAYERS = 10
+# A mask, such as `finfo(float16).min`, is at the edge of the range on purpose. It is an entry this low that no
+# product went into, and that is added or selected. The signs are those with which each operand reaches the result.
+_MASK = -9984  # -1e4 in bfloat16.
+_MASK_SIGNS = {"add": (1, 1), "sub": (1, -1), "select_n": (1, 1, 1)}
 _KEEP_A_MASK = Policy().clear | {"add", "sub", "convert_element_type"}
 
 
@@ -91,14 +95,19 @@ class Gauge:
         program = unfused(program)
         self._painting = paint_call(program, call, policy_for(f, policy, dtype, product_dtypes(program)))
         self._layers = names.layer_names(program, [leaf.path for leaf in call.leaves()])
-        self._probe = Probe(program, functools.partial(_largest, self._painting, _masked(program, set())), np.maximum)
+        self._program, self._given = program, _given(program)
+        self._probe = Probe(program, functools.partial(_sizes, self._painting, self._given), np.maximum)
 
     def read(self, arrays: Sequence[Any], step: int, scale: float | None, skipped: int) -> Health:
-        peaks: dict[str, Peak] = {}
-        for op, (largest,) in self._probe(arrays).items():
+        rows, peaks = self._probe(arrays), dict[str, Peak]()
+        masked = {value for op, (*_, applies_mask) in rows.items() if applies_mask for value in op.outputs}
+        masked = _reached(self._program, masked, lambda op: op.name in _KEEP_A_MASK) | self._given
+        for op, (overall, unmasked, _) in rows.items():
+            if not (largest := overall if masked.isdisjoint(op.outputs) else unmasked):
+                continue
             limit = min(float(jnp.finfo(half).max) for half in halves_used(op) or [self._painting.policy.dtype])
-            headroom = limit / float(largest) if largest else math.inf
-            peak = Peak(headroom, float(largest), self._layers[op].removeprefix("after "), op.source, op.name)
+            layer = self._layers[op].removeprefix("after ")
+            peak = Peak(limit / float(largest), float(largest), layer, op.source, op.name)
             peaks[_name(peak)] = min(peaks.get(_name(peak), peak), peak, key=lambda peak: peak.headroom)
         ranked = tuple(sorted(peaks.values(), key=lambda peak: peak.headroom))
         least = ranked[0] if ranked else Peak(math.inf, 0, "", "?", "")
@@ -109,33 +118,53 @@ def _name(peak: Peak) -> str:
     return peak.layer or source.shorten(peak.source)
 
 
-def _largest(painting: Painting, masked: set[Value], op: Op, args: Sequence[Any], results: Sequence[Any]) -> Any:
-    """Of the values that `op` brings into half: those that it computes, and the operands that are cast for it."""
-    reads = painting.choices[op].reads if op in painting.choices else ()
-    # An operand that is half already was measured where it was made, unless it is an argument.
-    arrays = [x for x, value, read in zip(args, op.inputs, reads) if read and not painting.is_half(value)]
-    if op.name not in painting.policy.clear:
-        is_stored = lambda value: (painting.is_half(value) or is_half(value.aval)) and value not in masked
-        arrays += [x for x, value in zip(results, op.outputs) if is_stored(value)]
-    arrays = [x for x in arrays if isinstance(x, jax.Array) and is_float(x)]
-    if not arrays or phase_of(op) == "backward" or not masked.isdisjoint(op.outputs):
+def _sizes(painting: Painting, given: set[Value], op: Op, args: Sequence[Any], results: Sequence[Any]) -> Any:
+    """The largest value that `op` brings into half; the same but for masks; and whether it applies a mask."""
+    if phase_of(op) == "backward":
         return None
-    return jnp.stack([jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0) for x in arrays]).max(keepdims=True)
+    reads = painting.choices[op].reads if op in painting.choices else [False] * len(args)
+    # An operand that is half already was measured where it was made, unless it is a weight or a batch.
+    is_product = op.name in PRODUCTS and has_half(op)
+    stored = [
+        (x, value)
+        for x, value, read in zip(args, op.inputs, reads)
+        if (read and not painting.is_half(value)) or (is_product and (value in given or not is_half(value.aval)))
+    ]
+    if op.name not in painting.policy.clear:
+        stored += [
+            (x, value) for x, value in zip(results, op.outputs) if painting.is_half(value) or is_half(value.aval)
+        ]
+    # A given scalar, such as the bound of a clip, does not grow.
+    arrays = [x for x, value in stored if is_float(x) and (value.aval.shape or value not in given)]
+    signs = zip(_MASK_SIGNS.get(op.name, ()), args, op.inputs)
+    terms = [sign * x for sign, x, value in signs if is_float(x) and value in given]
+    return _row(arrays, terms) if arrays or terms else None
 
 
-def _masked(program: Program, masked: set[Value]) -> set[Value]:
-    """The values that hold a mask such as `finfo(float16).min`, which is at the edge of the range on purpose."""
+@jax.jit
+def _row(arrays: Sequence[jax.Array], terms: Sequence[jax.Array]) -> jax.Array:
+    def largest(floor: float) -> jax.Array:
+        sizes = [jnp.max(jnp.abs(x), where=(floor < x) & (x < jnp.inf), initial=0) for x in arrays]
+        return jnp.array([0, *sizes], jnp.float32).max()
+
+    applies_mask = jnp.array([(x <= _MASK).any() for x in terms], bool).any()
+    return jnp.array([largest(-math.inf), largest(_MASK / 2), applies_mask], jnp.float32)
+
+
+def _reached(program: Program, reached: set[Value], passes: Callable[[Op], bool]) -> set[Value]:
+    """Adds to `reached` what flows from it through ops that `passes`."""
     for op in program.ops:
-        masked.update(value for value in op.inputs if _is_mask(value))
         for body in op.bodies:
-            masked.update(inner for inner, i in zip(body.program.inputs, body.operands) if op.inputs[i] in masked)
-            _masked(body.program, masked)
-        scales_a_mask = op.name == "mul" and any(_is_mask(value) and value.constant < 0 for value in op.inputs)
-        if scales_a_mask or (op.name in _KEEP_A_MASK and not masked.isdisjoint(op.inputs)):
-            masked.update(op.outputs)
-    return masked
+            reached.update(inner for inner, i in zip(body.program.inputs, body.operands) if op.inputs[i] in reached)
+            _reached(body.program, reached, passes)
+            reached.update(outer for outer, inner in zip(op.outputs, body.program.outputs) if inner in reached)
+        if not op.bodies and passes(op) and not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return reached
 
 
-def _is_mask(value: Value) -> bool:
-    is_number = value.constant is not None and is_float(value.aval) and not value.aval.shape
-    return is_number and 1e4 <= abs(float(value.constant)) < math.inf
+def _given(program: Program) -> set[Value]:
+    """The values that no product went into: weights, batches and masks."""
+    made = {value for op in program.walk() if op.name in PRODUCTS for value in op.outputs}
+    _reached(program, made, lambda op: True)
+    return {value for op in program.walk() for value in (*op.inputs, *op.outputs)} - made

@@ -29,6 +29,8 @@ class Lifted(Interpreter):
     Nothing differentiates the result, so a custom derivative is just its function.
     """
 
+    multiplies_exactly = True
+
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return list(map(widened, super().run(program, args)))
 
@@ -48,15 +50,24 @@ class Lifted(Interpreter):
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         """Runs an op that holds no others, on widened operands."""
         if has_half(op) and not can_lift(op):
-            own = [arg.astype(value.aval.dtype) if is_half(value.aval) else arg for arg, value in zip(args, op.inputs)]
-            return list(map(widened, op.bind(own)))
+            return as_written(op, args)
         lifted = {key: _lifted(value) for key, value in op.params.items()} if has_half(op) else {}
         changes = {key: value for key, value in lifted.items() if value is not op.params[key]}
-        if op.name in PRODUCTS and is_float(args[0]):
+        if op.name in PRODUCTS and is_float(args[0]) and self.multiplies_exactly:
             changes |= at_highest_precision(op)
-        if "spec" in changes and changes["spec"].compute_dtype in HALVES:
-            changes["spec"] = changes["spec"].replace(compute_dtype=_FLOAT32)
+        if (
+            op.name in PRODUCTS
+            and (spec := changes.get("spec", op.params.get("spec")))
+            and spec.compute_dtype in HALVES
+        ):
+            changes["spec"] = spec.replace(compute_dtype=_FLOAT32)
         return op.bind(args, **changes)
+
+
+def as_written(op: Op, args: Sequence[Any]) -> list[Any]:
+    """Runs `op` in its own dtypes, between widened operands and results."""
+    own = [arg.astype(value.aval.dtype) if is_half(value.aval) else arg for arg, value in zip(args, op.inputs)]
+    return list(map(widened, op.bind(own)))
 
 
 def is_half(aval: Any) -> bool:

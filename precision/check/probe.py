@@ -49,6 +49,8 @@ class Probe:
 class _Watcher(Lifted):
     """Each run of an inner body sends its rows to the host, which works inside any control flow."""
 
+    multiplies_exactly = False  # A size needs few digits, and the highest precision would leave the tensor cores idle.
+
     def __init__(self, statistics: Statistics, send: Callable[[Sequence[Op], Any], None]) -> None:
         self._statistics, self._send = statistics, send
         self._pending: dict[Op, jax.Array] = {}

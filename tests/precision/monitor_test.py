@@ -10,6 +10,7 @@ import optax
 import pytest
 from absl.testing import absltest, parameterized
 
+import jconv
 import precision
 from precision import health
 from tests.libraries import import_nnx
@@ -70,6 +71,25 @@ class HealthTest(parameterized.TestCase):
 
         self.assertEqual(precision.Monitor(f)(0, None, 2 * I, X).headroom, 65504 / 32)
 
+    @parameterized.parameters("float32", "float16")
+    def test_a_mask_that_is_an_argument_neither_warns_nor_hides(self, dtype):
+        def f(w, x, bias):
+            scores = x.astype(dtype) @ w.astype(dtype) + bias.astype(dtype)
+            return jnp.maximum(scores + scores, 0) / 8 @ I
+
+        monitor = precision.Monitor(f)
+        found = [monitor(0, None, -I, X, np.float32([mask, 0])).headroom for mask in (0, -3e4, -np.inf)]
+        self.assertEqual(found, [65504 / 32] * 3)
+
+    @parameterized.named_parameters(
+        ("a_negative_sum", lambda w, x: (x @ w + w[0, 1] + x @ w) / 8 @ I, 1024 * I, 32768),
+        ("after_a_clip", lambda w, x: jnp.clip(x @ w, -6e4, 6e4) * 32 / 8 @ I, 64 * I, 32768),
+        ("a_rounded_filter", lambda w, x: jconv.conv(x[None] / 1e3, w[None], compute_dtype="float16"), 1e5 * I, 1e5),
+    )
+    def test_no_large_value_hides(self, f, w, largest):
+        with self.assertWarns(precision.HeadroomWarning):
+            self.assertEqual(precision.Monitor(f)(0, None, w, X).headroom, 65504 / largest)
+
     def test_nnx_state_does_not_change(self):
         nnx = import_nnx()
         model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
@@ -82,7 +102,7 @@ class HealthTest(parameterized.TestCase):
         x = jax.device_put(np.tile(X, (mesh.size, 1)), jax.NamedSharding(mesh, jax.P("data")))
         monitor, scale, weights = precision.Monitor(two_layers, every=2), precision.LossScale(), jnp.asarray(I)
         params = [{"stem": gain * weights, "head": weights} for gain in (1, 2, 3, 4, 5)]
-        with mock.patch.object(health, "_largest", wraps=health._largest) as traced, jax.transfer_guard("disallow"):
+        with mock.patch.object(health, "_sizes", wraps=health._sizes) as traced, jax.transfer_guard("disallow"):
             found = [monitor(step, scale, params[step], x) for step in range(5)]
         self.assertEqual([each and each.headroom for each in found], [65504 / 16, None, 65504 / 48, None, 65504 / 80])
         self.assertEqual(traced.call_count, 3)
