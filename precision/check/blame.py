@@ -17,14 +17,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jconv.ir.program import Op
-from precision.cast.painting import paint
+from precision.cast.painting import CUSTOM_CALLS, paint
 from precision.check import faults, ranges, scaling
 from precision.check.bisection import most_harmful
 from precision.check.comparing import excess
 from precision.check.faults import Fault
 from precision.check.lifting import halves_used, is_float
 from precision.check.scaling import Outcome
-from precision.check.simulation import EFFECTS, PHASES, Effect, Phase, is_cast_by_hand
+from precision.check.simulation import EFFECTS, PHASES, Effect, Phase
 from precision.check.verdict import Verdict
 
 _MOST_CULPRITS = 8
@@ -40,13 +40,13 @@ class Blame:
 
     def __init__(self, verdict: Verdict) -> None:
         self._verdict, self._policy, self._simulation = verdict, verdict.policy, verdict.simulation
-        self._reference, self._limits, self._excused = (
-            verdict.reference,
-            verdict.allowance.limits,
-            verdict.allowance.excused,
-        )
-        self._by_hand = {switch.site for switch in self._simulation.switches if is_cast_by_hand(switch.site)}
+        self._reference, self._by_hand = verdict.reference, verdict.simulation.by_hand
+        self._limits, self._excused = verdict.allowance.limits, verdict.allowance.excused
+        # These are in half whatever comes before them: by the user's own cast, or in a derivative's rule alone.
+        rules = {site for site, *_ in self._simulation.switches if site.name in CUSTOM_CALLS} - self._painted([])
+        self._independent = self._by_hand | rules
         self._outcomes: dict[frozenset[Op], Outcome] = {}
+        self._runs: dict[tuple[tuple[int, ...], tuple[Effect, ...], float], np.ndarray] = {}
         self._culprits: list[_Culprit] = []
         self.pinned: list[Op] = []
 
@@ -146,7 +146,8 @@ class Blame:
 
         for (effect, phase, source, by_hand), sites in lines.items():
             pin = None if by_hand else checked.pins.covering(list(map(holder, sites)))
-            dtype = next((half for op in sites[0].walk() for half in halves_used(op)), self._policy.dtype)
+            made = (op for op in self._simulation.rows if self._simulation.sites[op] is sites[0])
+            dtype = next(half for op in made for half in halves_used(op))
             remedy = faults.remedy(effect, phase, dtype, pin, bool(self._reference.given_scale))
             yield Fault(effect, phase, source, sites[0].name, remedy, pin, checked.layers[sites[0]])
 
@@ -159,7 +160,8 @@ class Blame:
             elif low := find("underflow", scale):
                 # No scale suits all the gradients. Either this op is the outlier, or one that holds the scale down.
                 high = find("overflow", 2 * scale)
-                culprit = high if high and (scale < 1 or 2 * self._without(high) < self._without(low)) else low
+                is_outlier = high and (scale < 1 or max(1, 2 * self._without(high)) < self._without(low))
+                culprit = high if is_outlier else low
             else:
                 culprit = find("overflow", scale)
             if culprit:
@@ -182,7 +184,10 @@ class Blame:
         return excess(self._errors(rows, effects, scale or self._verdict.outcome.scale), self._excused)
 
     def _errors(self, rows: Sequence[int], effects: Sequence[Effect], scale: float) -> np.ndarray:
-        return self._reference.errors(self._simulation.run(rows, scale, effects), self._simulation.unrounded)
+        if (key := (tuple(rows), tuple(effects), scale)) not in self._runs:
+            results = self._simulation.run(rows, scale, effects)
+            self._runs[key] = self._reference.errors(results, self._simulation.unrounded)
+        return self._runs[key]
 
     def _outcome(self, pinned: Sequence[Op]) -> Outcome:
         if (key := frozenset(pinned)) not in self._outcomes:
@@ -199,10 +204,12 @@ class Blame:
 
     def _live(self, pinned: Sequence[Op]) -> set[Op]:
         """The ops that are still in half."""
+        return self._painted(pinned) | self._independent.difference(pinned)
+
+    def _painted(self, pinned: Sequence[Op]) -> set[Op]:
         program = self._reference.checked.program
         painting = paint(program, self._policy, {**self._verdict.painting.kept, **dict.fromkeys(pinned, "")})
-        painted = {op for op in program.walk() if any(map(painting.touches_half, op.walk()))}
-        return painted | self._by_hand.difference(pinned)
+        return {op for op in program.walk() if any(map(painting.touches_half, op.walk()))}
 
     def _place(self, site: Op) -> tuple[str, str]:
         return site.source, self._reference.checked.layers[site]

@@ -76,6 +76,11 @@ class CheckedCall:
         """The layer of each op of `program`."""
         return names.layer_names(self.program, [leaf.path for leaf in self.arguments])
 
+    @functools.cached_property
+    def plain(self) -> Program:
+        """`in_float32` and its backward pass."""
+        return self.staged(Interpreter(), self.in_float32)
+
     def differentiate(self, interpreter: Interpreter, program: Program) -> Callable[..., list[Any]]:
         """A function from `inputs` and a loss scale to the results. The gradients are still scaled."""
 

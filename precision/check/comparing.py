@@ -66,7 +66,7 @@ def yardstick(want: np.ndarray, rounded: np.ndarray | None, infinities: Sequence
     """
     if not np.issubdtype(want.dtype, np.inexact):
         return Yardstick(1.0)
-    if rounded is None or want.size < 2 or np.iscomplexobj(want):
+    if rounded is None or np.iscomplexobj(want):
         return Yardstick(norm(want))
     masked, sizes = np.isin(want, infinities), np.abs(want)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -91,9 +91,8 @@ def norm(array: np.ndarray) -> float:
         squares = float(np.vdot(flat, flat).real)
     if 1e-20 < squares < math.inf:
         return math.sqrt(squares)
-    return float(
-        np.linalg.norm(flat.astype(np.result_type(flat.dtype, np.float64)))
-    )  # That holds any float32's square.
+    wide = flat.astype(np.result_type(flat.dtype, np.float64))  # That holds any float32's square.
+    return float(np.linalg.norm(wide))
 
 
 def distance(got: np.ndarray, want: np.ndarray) -> float:

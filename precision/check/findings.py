@@ -108,7 +108,12 @@ def _not_shown(verdict: Verdict, hunt: Blame) -> Findings:
         "NOT SHOWN: the model is too sensitive to rounding. Even TF32, JAX's default for float32 on NVIDIA cards, "
         f"moves {reference.checked.paths[worst]} by {reference.baseline[worst]:.1%}. {_tally(verdict)}"
     )
-    if origin := hunt.origin():
+    if not reference.checked.is_float[verdict.failing].any():
+        advice = (
+            "So many of its entries are near ties that agreeing on the rest shows little, as in a long ranking. Return "
+            "the floats that decide them instead, or compute those in float32."
+        )
+    elif origin := hunt.origin():
         advice = (
             f"Most of the error is the rounding at {origin}, amplified by what follows. If those digits matter, "
             'compute it in float32 with precision="highest", which also keeps TF32 out.'

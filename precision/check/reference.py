@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op
 from precision.cast.requests import asks_for_precision
 from precision.check import comparing
@@ -70,7 +69,7 @@ class Reference:
     def __init__(self, checked: CheckedCall, dtype: np.dtype, settings: Settings) -> None:
         self.checked, self.given_scale = checked, settings.given_scale
         self.needs_scale = checked.is_gradient.any() and jnp.float16 in (dtype, *checked.own_dtypes)
-        self._program = program = checked.staged(Interpreter(), checked.in_float32)
+        program = checked.plain
         self._corners = corners = Corners(program)
         self._compiled = jit_for_a_few_runs(
             lambda inputs, *options: _Float32(corners, *options).record(program, inputs), program
@@ -117,9 +116,13 @@ class Reference:
     def _measure(self) -> None:
         """Finds what each leaf's error is relative to."""
         checked, in_tf32 = self.checked, self._run(tf32=True)[0]
-        may_mask = [not is_gradient and want.size > 1 for is_gradient, want in zip(checked.is_gradient, self.want)]
+        # A loss that is infinite is no mask, but a scalar beside it may be, as the best loss so far is at the start.
+        may_mask = ~checked.is_gradient & [
+            want.size > 1 or not path.startswith("output") for want, path in zip(self.want, checked.paths)
+        ]
         # TF32 alone is exact for small integers.
-        rounded = self._run(tf32=True, factor=1 + 2**-11)[0] if any(may_mask) else in_tf32
+        has_entries = (may_mask & checked.is_float & [want.size > 1 for want in self.want]).any()
+        rounded = self._run(tf32=True, factor=1 + 2**-11)[0] if has_entries else in_tf32
         infinities = [-np.inf, np.inf] if self._is_given_infinity() else [-np.inf]
         self._yardsticks = [
             comparing.yardstick(want, other if can else None, infinities)
@@ -145,8 +148,9 @@ class Reference:
         """Whether +inf in an output may be a mask, rather than an overflow or a division by zero."""
         if not any(is_float(want) and np.isposinf(want).any() for want in self.want):
             return False
-        constants = (value.constant for op in self._program.walk() for value in op.inputs)
-        return any(np.isinf(np.asarray(x)).any() for x in (*constants, *self.checked.inputs) if is_float(x))
+        constants = (value.constant for op in self.checked.plain.walk() for value in op.inputs)
+        given = *constants, *(value.constant for value in self.checked.plain.outputs), *self.checked.inputs
+        return any(np.isinf(np.asarray(x)).any() for x in given if is_float(x))
 
     def _update_tolerances(self, grad_rtol: float) -> np.ndarray:
         """A training step changes a weight by less than `rtol`, which would pass even if the change were lost.

@@ -48,6 +48,8 @@ def at_best_scale(reference: Reference, errors_at: Callable[[float], np.ndarray]
         else:
             overflows, exponent = exponent, max(exponent - stride, (finite + exponent) // 2)
         stride *= 2
+    if finite == _EXPONENTS[-1] and (first.errors <= 2 * at(2.0**finite).errors).all():
+        return first  # No gradient passes through float16.
     return at(2.0**finite if finite in _EXPONENTS else 1.0)
 
 

@@ -22,7 +22,7 @@ from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
 from precision.check.checked_call import CheckedCall, jit_for_a_few_runs
 from precision.check.corners import Corners, Holder, Tape
-from precision.check.lifting import can_lift, halves_used, has_half, is_float, is_half
+from precision.check.lifting import as_written, can_lift, halves_used, has_half, is_float, is_half
 from precision.policy import PRODUCTS, Policy
 
 Phase = Literal["forward", "backward"]
@@ -33,6 +33,8 @@ EFFECTS: tuple[Effect, ...] = ("overflow", "underflow", "rounding")
 
 _TAG = "precision_site_"
 _EXACT = Policy().clear - {"scatter"}  # These ops only move or compare values.
+# In half, these may round after each term, and a long sum then stops growing. That is up to the back end.
+_RUNNING_SUMS = ("scatter-add", "reduce_window_sum", "reduce_sum", "cumsum")
 
 
 class Switch(NamedTuple):
@@ -47,13 +49,19 @@ def phase_of(op: Op) -> Phase:
     return "backward" if op.is_backward and "rematted_computation" not in op.scopes else "forward"
 
 
-def is_cast_by_hand(site: Op) -> bool:
-    """Whether `site` is in half as the user wrote it, so that no pin can take it out."""
+def _holds_half(site: Op) -> bool:
     return any(map(has_half, site.walk()))
 
 
 class Simulation:
-    """`switches` are in the order of execution, and `rows` gives the switch of each op of `program` that rounds."""
+    """A program with a `Switch` on each rounding.
+
+    Attributes:
+      switches: in the order of execution.
+      rows: the switch of each op of `program` that rounds.
+      sites: the op of the user's that each op of `program` came from.
+      by_hand: the sites that are in half as the user wrote them, so that no pin can take them out.
+    """
 
     def __init__(self, checked: CheckedCall, painting: Painting) -> None:
         self.checked, self.painting = checked, painting
@@ -61,7 +69,7 @@ class Simulation:
         self.program = program = checked.staged(tagger, checked.program)
         indices: dict[Switch, int] = {}
         self.rows: dict[Op, int] = {}
-        self.sites: dict[Op, Op] = {}  # The op of the user's that each op came from.
+        self.sites: dict[Op, Op] = {}
         for op in program.walk():
             if tags := [scope for scope in op.scopes if scope.startswith(_TAG)]:
                 self.sites[op] = site = tagger.sites[int(tags[-1].removeprefix(_TAG))]
@@ -69,6 +77,13 @@ class Simulation:
                     switch = Switch(site, phase_of(op), op.source if site.bodies else site.source)
                     self.rows[op] = indices.setdefault(switch, len(indices))
         self.switches = list(indices)
+        # A derivative's rule is no part of its site's body, but its ops have their own lines.
+        lines = {op.source for op in checked.plain.walk() if op.is_backward and has_half(op)}
+        self.by_hand = {
+            site
+            for site, phase, source in self.switches
+            if _holds_half(site) or (site.bodies and phase == "backward" and source in lines)
+        }
         self.corners = Corners(program)
         self._compiled = jit_for_a_few_runs(
             lambda inputs, *options: _Simulator(self, *options).record(program, inputs), program
@@ -123,9 +138,9 @@ class _Tagger(Caster):
         self._number(program)
 
     def _number(self, program: Program) -> None:
-        """A site is an op that a pin can hold: a custom derivative counts as one, and control flow does not."""
+        """A site is an op that a pin can hold: a custom derivative counts as one, and so does a sealed loop."""
         for op in program.ops:
-            if op.bodies and op.name not in CUSTOM_CALLS:
+            if op.bodies and op.name not in CUSTOM_CALLS and op.bodies[0].program in self._painting.returns:
                 for body in op.bodies:
                     self._inherit(body.program.inputs, [op.inputs[i] for i in body.operands])
                     self._number(body.program)
@@ -133,6 +148,9 @@ class _Tagger(Caster):
             else:
                 self._tags.update(dict.fromkeys([op, *op.outputs], f"{_TAG}{len(self.sites)}"))
                 self.sites.append(op)
+
+    def enters(self, op: Op) -> bool:
+        return super().enters(op) or (op.name not in CUSTOM_CALLS and _holds_half(op))
 
     def _inherit(self, values: Sequence[Value], sources: Sequence[Value]) -> None:
         self._tags.update((value, self._tags[source]) for value, source in zip(values, sources) if source in self._tags)
@@ -163,11 +181,12 @@ class _Simulator(Holder):
     def __init__(self, simulation: Simulation, tape: Tape, radii: Any, setting: Any) -> None:
         super().__init__(simulation.corners, tape, radii)
         self._setting, self._rows, self._sites = setting, simulation.rows, simulation.sites
+        self._by_hand = simulation.by_hand
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op not in self._rows or op.name in _EXACT:
             return super().compute(op, args)
-        if not can_lift(op) and not is_cast_by_hand(self._sites[op]):
+        if not can_lift(op) and self._sites[op] not in self._by_hand:
             # A primitive of the user's that the policy lists. What half does to it is known only by running it so.
             is_on = self._setting[self._rows[op], EFFECTS.index("rounding")] != 0
             return [jnp.where(is_on, *both) for both in zip(super().compute(op, args), op.bind(args))]
@@ -180,7 +199,11 @@ class _Simulator(Holder):
                 # cuDNN returns a dense filter gradient in half, whatever the filter's dtype.
                 if op.name == "jconv_filter_grad" and not op.params["spec"].is_depthwise:
                     dtypes = [half]
-        return [y if dtype is None else rounded(y, dtype=dtype) for y, dtype in zip(super().compute(op, args), dtypes)]
+        results = super().compute(op, args)
+        if op.name in _RUNNING_SUMS:
+            gain, (real,) = self._setting[self._rows[op], EFFECTS.index("rounding")], as_written(op, args)
+            results = [results[0] + gain * jnp.nan_to_num(real - results[0], posinf=0, neginf=0)]
+        return [y if dtype is None else rounded(y, dtype=dtype) for y, dtype in zip(results, dtypes)]
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "is_operand"))

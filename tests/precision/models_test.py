@@ -4,23 +4,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest, parameterized
 
 import precision
 from precision.policy import PRODUCTS
+from tests.cases import sample
 from tests.libraries import import_nnx
 from tests.precision import networks
 from tests.transforms.programs import normal, relative_error
 
+MODELS = ["mobilenet", *sample([name for name in networks.LOSSES if name != "mobilenet"], 0)]
+
 
 class ModelsTest(parameterized.TestCase):
-    @parameterized.parameters(*networks.LOSSES)
+    @parameterized.parameters(MODELS)
     def test_a_sound_model_runs_in_half_and_has_no_fault(self, name):
         loss, args = networks.LOSSES[name]()
         products = [row for row in precision.explain(loss, *args) if row.op in PRODUCTS]
         self.assertEqual({row.compute_dtype.name for row in products}, {"float16"})
         precision.verify(loss, *args, has_aux=True).raise_if_failed()
 
+    @pytest.mark.long
     def test_a_whole_step_updates_weights_and_statistics_as_float32_does(self):
         loss, (params, stats, x) = networks.mobilenet()
         optimizer = optax.sgd(1e-4, momentum=0.9)

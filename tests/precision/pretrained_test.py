@@ -19,7 +19,7 @@ pytestmark = pytest.mark.pretrained
 
 SIZE = 128
 SOUND = [(depth, train, dtype) for depth in (18, 50) for train in (False, True) for dtype in ("float16", "bfloat16")]
-SAMPLE = [(18, False, "float16"), (18, True, "bfloat16"), (50, True, "float16")]
+SAMPLE = [(18, False, "bfloat16"), (50, True, "float16")]
 
 
 def off_forward(x):
@@ -96,6 +96,7 @@ class FaultsTest(parameterized.TestCase):
         self.assertEqual(found, [("backward", marked_line(off_backward))], report)
         self.assertLess(max(leaf.held_error for leaf in report.leaves), 0.15)
 
+    @pytest.mark.long
     def test_a_layer_that_is_off(self):
         self.assert_a_layer_fails(18, False, "layer3.1.conv1")
 

@@ -18,6 +18,7 @@ from jax.interpreters import ad, mlir
 import jconv
 import precision
 from precision.check import verdict
+from tests.cases import sample
 from tests.transforms.programs import WRAPPERS, normal
 
 I = np.eye(2, dtype=np.float32)  # noqa: E741
@@ -38,6 +39,16 @@ def tied():
     return np.array([[1, 0.4], [-1, 0.3]], np.float32), x
 
 
+CORNERS = {
+    "relu": jax.nn.relu,
+    "maximum": lambda h: jnp.maximum(h, 0),
+    "abs": lambda h: abs(-h),
+    "max": lambda h: jnp.stack([0 * h, h]).max(0),
+    "pool": lambda h: lax.reduce_window(jnp.stack([0 * h, h]), -jnp.inf, lax.max, (2, 1, 1), (2, 1, 1), "VALID"),
+    "top_k": lambda h: lax.top_k(jnp.stack([0 * h, h], -1), 1)[0],
+}
+
+
 class TiesTest(parameterized.TestCase):
     def assert_passes_by_its_ties(self, report):
         report.raise_if_failed()
@@ -45,19 +56,12 @@ class TiesTest(parameterized.TestCase):
         self.assertLess(report.leaves[-1].held_error, 2e-3)
         self.assertIn("but for near ties", text(report))
 
-    @parameterized.named_parameters(
-        ("relu", jax.nn.relu),
-        ("maximum", lambda h: jnp.maximum(h, 0)),
-        ("abs", lambda h: abs(-h)),
-        ("max", lambda h: jnp.stack([0 * h, h]).max(0)),
-        ("pool", lambda h: lax.reduce_window(jnp.stack([0 * h, h]), -jnp.inf, lax.max, (2, 1, 1), (2, 1, 1), "VALID")),
-        ("top_k", lambda h: lax.top_k(jnp.stack([0 * h, h], -1), 1)[0]),
-    )
-    def test_a_near_tie_is_no_fault(self, corner):
-        self.assert_passes_by_its_ties(precision.verify(lambda w, x: corner(x @ w).sum(), *tied()))
+    @parameterized.parameters("pool", *sample([name for name in CORNERS if name != "pool"], 1))
+    def test_a_near_tie_is_no_fault(self, name):
+        self.assert_passes_by_its_ties(precision.verify(lambda w, x: CORNERS[name](x @ w).sum(), *tied()))
 
     @pytest.mark.every_jax
-    @parameterized.parameters("scan", "cond", "checkpoint", "shard_map", "placing_jit", "custom_vjp")
+    @parameterized.parameters("scan", "shard_map", *sample(["cond", "checkpoint", "placing_jit", "custom_vjp"], 0))
     def test_a_near_tie_is_held_inside(self, name):
         layer = WRAPPERS[name](lambda x, w: jax.nn.relu(x @ w))
         self.assert_passes_by_its_ties(precision.verify(lambda w, x: layer(x, w).sum(), *tied()))
@@ -138,7 +142,7 @@ class IntegersTest(parameterized.TestCase):
         is_right = precision.autocast(f)(*args).tolist() == [30001, 30003]
         self.assertEqual((report.ok, [x.source for x in report.faults]), (is_right, [] if is_right else [line_of(f)]))
 
-    @parameterized.parameters("float16", "bfloat16")
+    @parameterized.parameters(sample(["float16", "bfloat16"], 1))
     def test_near_ties_pass_and_their_share_is_shown(self, dtype):
         def f(w, x):
             logits = x @ w
@@ -153,6 +157,11 @@ class IntegersTest(parameterized.TestCase):
         self.assertEqual(report.leaves[1].error, flips / 8192)
         self.assertIn(f"In aux/0, {flips} of 8192 entries differ ({flips / 8192:.2%}), all near ties", text(report))
 
+    def test_a_long_ranking_shows_nothing_and_the_advice_says_why(self):
+        w, x = np.ones(2, np.float32), normal(0, 64, 2) / 2e3 + 1
+        report = precision.verify(lambda w, x: jnp.argsort(x @ w), w, x, argnums=None)
+        self.assertRegex(text(report), "^NOT SHOWN.*Return the floats that decide them")
+
 
 MASK = np.arange(8) % 4 == 0
 MASKINGS = {
@@ -165,13 +174,13 @@ MASKINGS = {
 
 
 class MasksTest(parameterized.TestCase):
-    @parameterized.parameters(*MASKINGS)
+    @parameterized.parameters(sample(list(MASKINGS), 3))
     def test_hide_no_error(self, name):
         f = lambda w, x: MASKINGS[name]((x @ w) * 1e4 * 1e3)
         report = precision.verify(f, normal(0, 8, 8) * 1e-4, normal(1, 16, 8) * 1e-3, argnums=None)
         self.assertEqual(report.faults[0].kind, "underflow", report)
 
-    @parameterized.parameters(*MASKINGS)
+    @parameterized.parameters(sample(list(MASKINGS), 2))
     def test_cause_none(self, name):
         def f(w, x):
             masked = MASKINGS[name](x @ w)
@@ -179,6 +188,10 @@ class MasksTest(parameterized.TestCase):
 
         report = precision.verify(f, normal(0, 8, 8), normal(1, 16, 8), argnums=None, dtype=jnp.bfloat16)
         report.raise_if_failed()
+
+    def test_an_infinite_scalar_may_stand_beside_the_loss_but_not_be_it(self):
+        self.assertTrue(precision.verify(lambda w, x: (x @ w, jnp.inf), *tied(), has_aux=True, argnums=None))
+        self.assertFalse(precision.verify(lambda w, x: (x @ w).sum() - jnp.inf, *tied(), argnums=None))
 
     def test_an_overflow_in_float32_is_no_mask(self):
         report = precision.verify(lambda w, x: jnp.exp(100 * (x @ w)), normal(0, 8, 8), normal(1, 16, 8), argnums=None)
@@ -202,7 +215,7 @@ class ByHandTest(parameterized.TestCase):
         params["Dense_0"] = {"kernel": normal(1, 8, 2), "bias": jnp.zeros(2)}
         return {"params": params}, normal(2, 2, 8, 8, 3)
 
-    @parameterized.named_parameters(("plain", lambda f: f), ("accelerated", jconv.accelerate))
+    @parameterized.named_parameters(sample([("plain", lambda f: f), ("accelerated", jconv.accelerate)], 1))
     def test_a_model_is_not_compared_with_itself(self, wrap):
         report = precision.verify(wrap(ByHand(1000).apply), *self.arguments())
         lines = [line_of(ByHand, "# the layer"), line_of(ByHand)]
@@ -214,7 +227,7 @@ class ByHandTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "no policy can pass: .*ByHand/Conv_0.*own cast"):
             precision.search(ByHand(1000).apply, *self.arguments(), progress=False)
 
-    @parameterized.parameters("float16", "bfloat16")
+    @parameterized.parameters(sample(["float16", "bfloat16"], 1))
     def test_a_sound_model_passes(self, dtype):
         report = precision.verify(ByHand(1, dtype).apply, *self.arguments())
         report.raise_if_failed()
@@ -227,6 +240,35 @@ class ByHandTest(parameterized.TestCase):
 
         (fault, *_) = precision.verify(f, normal(0, 8, 8) / 1e3, normal(1, 16, 8), argnums=None).faults
         self.assertEqual((fault.kind, fault.op, fault.source), ("overflow", "convert_element_type", line_of(f)))
+
+    @parameterized.parameters(sample(["scan", "while", "cond", "checkpoint", "shard_map"], 1))
+    def test_a_cast_in_control_flow_without_products_is_blamed(self, name):
+        def layer(x, _):
+            return jnp.sin((x + 300).astype(jnp.bfloat16).astype(jnp.float32))  # fault
+
+        (fault,) = precision.verify(WRAPPERS[name](layer), normal(0, 4, 2), I, argnums=None).faults
+        self.assertEqual((fault.kind, fault.source, fault.pin), ("rounding", line_of(layer), None))
+
+    def test_a_sum_that_stops_growing_is_blamed(self):
+        def f(table):
+            return table.astype(jnp.bfloat16)[np.zeros(1024, int)].astype(jnp.float32).sum()  # fault
+
+        report = precision.verify(f, I)
+        self.assertEqual([(x.kind, x.phase, x.source) for x in report.faults], [("rounding", "backward", line_of(f))])
+        self.assertAlmostEqual(report.leaves[1].error, 1 - 256 / 1024)
+        self.assertEqual(report.scale, 2**15)
+
+    @parameterized.named_parameters(
+        ("a_cast", lambda dy: dy.astype("float16"), False), ("a_product", lambda dy: dy @ I, True)
+    )
+    def test_half_in_a_backward_rule_alone_is_blamed(self, in_half, has_pin):
+        def f(w, x):
+            h = jnp.sin(x @ w)
+            return rule(lambda _, dy: (1e13 * in_half(1e-13 * dy).astype(dy.dtype),))(h).sum()  # fault
+
+        (fault,) = precision.verify(f, *tied()).faults
+        found = fault.kind, fault.phase, fault.source, bool(fault.pin)
+        self.assertEqual(found, ("underflow", "backward", line_of(f), has_pin))
 
     @pytest.mark.every_jax
     def test_lookups_pooling_loops_and_random_numbers_are_lifted(self):

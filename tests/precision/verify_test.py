@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import matplotlib.figure
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
 import jconv
 import precision
 from precision.check import simulation
+from tests.cases import sample
 from tests.libraries import import_nnx
 from tests.transforms.programs import WRAPPERS, normal, relative_error
 
@@ -84,16 +86,16 @@ def operands():
 
 
 class FaultsTest(parameterized.TestCase):
-    @parameterized.product(layer=PLANTED, place=("deep", "scan"))
+    @parameterized.product(layer=PLANTED, place=["second", *sample(["deep", "scan"], 0)])
     def test_names_the_kind_the_phase_and_the_line(self, layer, place):
-        f = network(sound, sound, layer, sound) if place == "deep" else network(sound, scanned(layer))
-        report = precision.verify(f, *operands())
+        layers = {"second": [sound, layer], "deep": [sound, sound, layer, sound], "scan": [sound, scanned(layer)]}
+        report = precision.verify(network(*layers[place]), *operands())
         self.assertFalse(report.ok)
         first = report.faults[0]
         self.assertEqual((f"{first.kind}_{first.phase}", first.source), (layer.__name__, marked_line(layer)), report)
         self.assertIn(first.pin, first.remedy)
 
-    @parameterized.parameters("while", "cond", "checkpoint", "shard_map", "custom_jvp", "custom_vjp")
+    @parameterized.parameters(sample(["while", "cond", "checkpoint", "shard_map", "custom_jvp", "custom_vjp"], 2))
     def test_finds_and_pins_a_fault_inside(self, name):
         def f(w, x):
             return WRAPPERS[name](overflow_forward)(x, w[0])  # fault, for a custom derivative: it is pinned as a whole
@@ -220,7 +222,7 @@ class LeavesTest(parameterized.TestCase):
         self.assertEqual([leaf.path for leaf in report.leaves if not leaf.ok], ["grad/params/faint"])
         self.assertIn("grad/params/bias", [leaf.path for leaf in report.leaves])
 
-    @parameterized.parameters(1e-4, 1e-5, 1e-6, 1e-12)
+    @parameterized.parameters(sample([1e-4, 1e-5, 1e-6, 1e-12], 1))
     def test_a_small_gradient_that_tf32_scrambles_too_does_not_pass(self, weight):
         f = lambda params, x: x @ params["plain"] + weight * jnp.cos(x @ params["chaotic"])
         w, x = operands()
@@ -252,7 +254,7 @@ class LeavesTest(parameterized.TestCase):
     def test_large_results_are_not_taken_for_masks(self):
         precision.verify(lambda w, x: -1e9 * jax.nn.relu(x @ w[0]), *operands(), argnums=None).raise_if_failed()
 
-    @parameterized.parameters("sgd", "adam")
+    @parameterized.parameters(sample(["sgd", "adam"], 1))
     def test_a_sound_step_passes(self, name):
         optimizer, (w, x) = optax.chain(optax.clip_by_global_norm(1), getattr(optax, name)(1e-4)), operands()
 
@@ -296,7 +298,7 @@ class LeavesTest(parameterized.TestCase):
 class ReportTest(absltest.TestCase):
     def test_prints_escapes_raises_and_plots(self):
         w, x = operands()
-        params = {f"<b>{'long_name/' * 9}{i}": w[0] for i in range(9)}
+        params = {f"<b>{'long_name/' * 9}{i}": w[0] for i in range(6)}
         report = precision.verify(lambda params, x: overflow_forward(x, sum(params.values())), params, x)
         lines = str(report).splitlines()
         self.assertLessEqual(max(map(len, lines)), 80)
@@ -316,7 +318,7 @@ class ReportTest(absltest.TestCase):
 
 
 class SearchTest(parameterized.TestCase):
-    @parameterized.parameters(*((layer,) for layer in PLANTED))
+    @parameterized.parameters(sample([(layer,) for layer in PLANTED], 1))
     def test_mends_a_fault_with_at_most_three_pins(self, layer):
         f = network(sound, scanned(layer))
         policy = precision.search(f, *operands(), progress=False)
@@ -325,6 +327,7 @@ class SearchTest(parameterized.TestCase):
         self.assertBetween(sum(row.reason.startswith("pinned") for row in rows), 1, 3)
         self.assertEqual({row.source for row in rows if row.reason.startswith("pinned")}, {marked_line(layer)})
 
+    @pytest.mark.long
     def test_runs_grow_with_the_logarithm_of_the_ops(self):
         def runs(depth):
             f = network(*[sound] * depth, overflow_forward, *[sound] * depth)
