@@ -71,11 +71,12 @@ class Case(RewriteTestCase):
 
 
 class ModelTest(Case):
-    @parameterized.parameters((lambda f: f, 1e-5), (precision.autocast, 2e-3))
-    def test_mobilenet_keeps_no_batch_norm(self, wrap, rtol):
+    @parameterized.parameters((lambda f: f, 1e-5, []), (precision.autocast, 2e-3, ["sub", "mul"]))
+    def test_mobilenet_keeps_no_batch_norm(self, wrap, rtol, kept):
+        """Under `autocast` the last one stays, since the mean reads it in float32."""
         x = normal(0, 2, 16, 16, 3)
         frozen = self.frozen(network("mobilenet_v2"), x, rtol, wrap)
-        self.assertNoCommonElements(names(frozen, x), ["sub", "mul", "rsqrt", "remat2"])
+        self.assertEqual([name for name in names(frozen, x) if name in ("sub", "mul", "rsqrt", "remat2")], kept)
         fusions = [op.params["work"].steps for op in traced(frozen, x).ops if "work" in op.params]
         self.assertEqual(fusions, [["input_bias", "relu6", "conv", "bias", "relu6"]] * 3)
 
@@ -148,9 +149,17 @@ class ScaleTest(Case):
         (1e-6, False), (1e5, False), (np.float32([1, 1e-30, 1, 1]), False), (np.float32([1, 0.1, 0, -2]), True)
     )
     def test_a_scale_is_folded_only_if_float16_holds_the_result(self, scale, is_folded):
-        w, x = normal(1, 8, 4), normal(0, 3, 8)
-        frozen = self.frozen(lambda x: (x @ w) * (lax.rsqrt(jnp.ones(4)) * scale), x, 2e-3, precision.autocast)
+        w, x = normal(1, 8, 4), normal(0, 3, 8) / np.float32(np.sqrt(np.max(scale)))
+        f = lambda x: (x @ w) * (lax.rsqrt(jnp.ones(4)) * scale) @ np.eye(4, dtype=np.float32)
+        frozen = self.frozen(f, x, 2e-3, precision.autocast)
         self.assertEqual("mul" not in names(frozen, x), is_folded)
+
+    def test_no_fold_makes_a_layer_write_float32(self):
+        x = normal(0, 2, 16, 16, 3)
+        frozen = self.frozen(network("efficientnet_b0"), x, 3e-3, precision.autocast)
+        layers = [op for op in traced(frozen, x).ops if op.name.startswith("jconv")]
+        self.assertEqual({op.outputs[0].aval.dtype.name for op in layers}, {"float16"})
+        self.assertEqual(sum("input_scale" in op.params["work"].steps for op in layers if "work" in op.params), 3)
 
     @parameterized.parameters((1, 1e4), (1e-3, 1e-3))
     def test_a_float32_result_keeps_its_range(self, size, scale):

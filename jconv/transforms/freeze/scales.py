@@ -42,7 +42,6 @@ class _Fold(NamedTuple):
     product: _Product
     w: Value  # As it was before any cast, so that it is rounded only once.
     steps: list[Step]
-    widens: bool  # Whether the product must now give float32, since what was scaled in that may not fit float16.
     x_bound: float | None  # The largest input, if the scaled product must be shown not to overflow.
 
 
@@ -103,15 +102,14 @@ def _find(graph: Graph, constants: Constants, fates: dict[Value, Fate], product:
     if not any(step.kind == "scale" or step.name == "rsub" for step in run):
         return None
     fate = fates[run[-1].result] if y.aval.dtype == jnp.float16 else Fate.LOST
-    widens = fate is Fate.KEPT
-    if widens and op.name != "dot_general" and not op.params["spec"].is_plain_product:
-        return None  # cuDNN would take its operands in float32 too, which costs more than the scale.
+    if fate is Fate.KEPT:
+        return None  # The product would have to write float32, which costs more than the scale.
     cast = graph.producers.get(w)
     is_rounding = cast and cast.name == "convert_element_type" and w.aval.dtype == product.dtype
     if cast and is_rounding and holds(cast.inputs[0].aval.dtype, w.aval.dtype):
         w = cast.inputs[0]
     x_bound = ranges.bound(graph, op.inputs[1 - product.operand]) if fate is Fate.SUMMED else None
-    return _Fold(product, w, run, widens, x_bound)
+    return _Fold(product, w, run, x_bound)
 
 
 def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -131,7 +129,7 @@ def _weights(fold: _Fold, arrays: dict[Value, Any]) -> tuple[jax.Array, jax.Arra
     others = [i for i in range(w.ndim) if i != axis]
     scaled = w * jnp.expand_dims(scale, others)
     fits &= _keeps_digits(w, scale, others, limits) & jnp.all(jnp.abs(scaled) <= float(limits.max))
-    if limits.dtype == jnp.float16 and not fold.widens:
+    if limits.dtype == jnp.float16:
         fits &= jnp.all(jnp.abs(bias) <= _MOST_BIAS)
     if fold.x_bound is not None:
         largest = fold.x_bound * jnp.abs(scaled).sum(others) + jnp.abs(bias)
@@ -158,10 +156,9 @@ def _with_weights(fold: _Fold, w: Value, bias: jax.Array) -> Fused:
     """The product with new weights, and then the bias, as one op in place of it and its steps."""
     (op, index, _, y_axis, _), result = fold.product, fold.steps[-1].result.aval
     inputs = [w if i == index else value for i, value in enumerate(op.inputs)]
-    parameter = "preferred_element_type" if op.name == "dot_general" else "out_dtype"
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
-        (y,) = op.bind([arrays[value] for value in inputs], **({parameter: np.dtype("float32")} if fold.widens else {}))
+        (y,) = op.bind([arrays[value] for value in inputs])
         y = y.astype(jnp.promote_types(y.dtype, result.dtype))
         if any(step.kind == "shift" for step in fold.steps):
             y += jnp.expand_dims(bias.astype(y.dtype), [i for i in range(y.ndim) if i != y_axis])
