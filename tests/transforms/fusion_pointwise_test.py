@@ -72,6 +72,10 @@ class SmallLayerTest(FusionTestCase):
         self.assertEqual(fused(frozen, x), ["conv bias relu", "conv bias residual relu"])
         jconv.testing.assert_close(frozen(x), f(x), 3e-3)
 
+    def test_a_depthwise_layer_keeps_its_bias_and_activation(self):
+        f = unpacked(lambda x, w, v, b: conv(jax.nn.relu6(conv(x, w) + b), v) + b + x)
+        self.assertEqual(fused(precision.autocast(f), operands())[0], "conv bias relu6")
+
 
 class PlanningTest(parameterized.TestCase):
     @parameterized.parameters(
@@ -79,6 +83,7 @@ class PlanningTest(parameterized.TestCase):
         ("sm_80", (128, 56, 56, 144), 24, False),
         ("portable", (128, 56, 56, 144), 24, False),
         ("sm_90", (1, 56, 56, 144), 24, False),  # Too small to pay for a launch.
+        ("sm_90", (128, 14, 14, 64), 384, False),  # Its steps are on the narrow side.
         ("sm_90", (128, 56, 56, 1024), 1024, False),  # Bound by its products.
         ("sm_90", (128, 56, 56, 58), 24, False),
     )
@@ -92,6 +97,13 @@ class PlanningTest(parameterized.TestCase):
             self.assertLen(rows, 3)
             self.assertEqual({row.algorithm == "pallas_pointwise" for row in rows}, {gains})
             self.assertEqual({row.fused for row in rows}, {("relu", "conv") if gains else ()})
+
+    def test_a_kernel_that_gains_by_its_prologue_takes_the_moments_too(self):
+        x, w = (jax.ShapeDtypeStruct(s, "float16") for s in ((128, 14, 14, 384), (1, 1, 384, 64)))
+        for activation, want in (jax.nn.relu, ("relu", "conv", "moments")), (lambda x: x, ()):
+            f = precision.autocast(lambda x, w, activation=activation: norm(conv(activation(x), w)))
+            with jconv.options(target="sm_90"):
+                self.assertEqual(jconv.explain(f, x, w)[0].fused, want)
 
 
 if __name__ == "__main__":

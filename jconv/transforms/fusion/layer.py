@@ -79,7 +79,8 @@ class Layer:
 
     def why_no_kernel(self, step: str) -> str | None:
         """For patterns that need one to put their steps in. `step`, an operand's name, stands for them all."""
-        return None if takes_steps(self.work.spec, self.options, step) else "no kernel for this card gains by its steps"
+        gains = self.prologue or takes_steps(self.work.spec, self.options, step)
+        return None if gains else "no kernel for this card gains by its steps"
 
     @property
     def x(self) -> Value:

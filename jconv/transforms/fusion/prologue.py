@@ -32,6 +32,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
             why = "its steps follow an op with which XLA fuses them for nothing"
         else:
             best = run.copy()
+    if best and layer.work.spec.is_dense and _are_an_epilogue(graph, best):
+        return "its steps cost less in the depthwise layer before it"
     if best:
         return Rewrite(layer.extended(graph.dtypes, prologue=best), [op, *steps.ops_of(best)], [op])
     start, readers = (run[0].source, run[0].ops) if run else (layer.x, frozenset([op]))
@@ -56,6 +58,15 @@ def _why_not_ahead_of(graph: Graph, step: Step, run: list[Step]) -> str | None:
     if step.kind == "activation" and any(later.computes for later in run):
         return "there are steps after the activation"
     return affine.why_not(graph, [step, *run]) if step.is_affine else None
+
+
+def _are_an_epilogue(graph: Graph, run: list[Step]) -> bool:
+    """Whether the layer that they start from is depthwise, and could take them all."""
+    maker, kinds = graph.producers.get(run[0].source), [step.kind for step in run if step.is_affine]
+    before = Layer.of(maker, graph.dtypes) if maker and maker.name in ROOTS else None
+    if not isinstance(before, Layer) or before.work.spec.is_dense or before.work.is_fused:
+        return False
+    return kinds in ([], ["shift"]) and graph.only_feeds(run[0].source, run[0].ops)
 
 
 def _is_written(graph: Graph, value: Value, readers: frozenset[Op], channels: Channels) -> bool:

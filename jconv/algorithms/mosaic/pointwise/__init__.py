@@ -20,8 +20,8 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
-# On an H100. Below the first, launches outweigh the passes that are saved. Above the second, cuBLAS's products make up
-# for them: it counts the multiply-adds for each value that is read or written.
+# On an H100. The steps' own passes would move the first, at least; with less, cuBLAS's quicker start makes up for them.
+# Above the second, its products do: that counts the multiply-adds for each value that is read or written.
 _LEAST_BYTES = 2**24
 _MOST_PRODUCTS = 128
 
@@ -37,12 +37,13 @@ class Config:
 def _priority(problem: Problem) -> int:
     """cuBLAS is as fast as memory on a bare layer, so all the gain is in the passes that the steps would take."""
     work, spec = problem.work, problem.spec
-    saves_a_pass = work.is_fused if "y" in work.results else work.has_prologue and not work.activation
-    if not saves_a_pass or not spec.is_plain_product:
+    if not spec.is_plain_product or (work.activation and "y" not in work.results):
         return 0
-    channels = spec.in_channels + spec.out_channels * (1 + ("residual" in work.operands))
-    is_large = 2 * spec.batch * math.prod(spec.size) * channels >= _LEAST_BYTES
-    return int(is_large and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * channels)
+    rewrites_y = "y" in work.results and bool(work.activation or {"bias", "residual"} & {*work.operands})
+    saved = 2 * spec.in_channels * work.has_prologue + spec.out_channels * max(2 * rewrites_y, "sum" in work.results)
+    moved = spec.in_channels + spec.out_channels * (1 + ("residual" in work.operands))
+    saves_enough = saved and 2 * spec.batch * math.prod(spec.size) * saved >= _LEAST_BYTES
+    return int(saves_enough and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * moved)
 
 
 TRAITS = Traits(fuses=True, opaque=True, priority=_priority)
