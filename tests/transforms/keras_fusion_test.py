@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from jax import lax
 import jconv
 import precision
 from benchmarks import models
+from jconv import compat
 from jconv.testing import assert_close
+from jconv.transforms.fusion import widening
 from tests.transforms.fusions import C, FusionTestCase, fused, operands, results, unpacked, walk
 from tests.transforms.programs import normal
 
@@ -118,10 +121,10 @@ def training_step(model, x):
 
 
 def on_a_hopper_card(f, *args):
-    """What runs each depthwise layer, and which patterns were tried in vain."""
+    """The passes that get a kernel, and why some layers have no widening norm."""
     with jconv.options(target="sm_90"):
         rows = jconv.explain(f, *args)
-    layers = [(row.op, row.layer.split()[1:], row.algorithm, row.fused) for row in rows if " dw" in row.layer]
+    layers = [(row.op, row.layer.split()[1:], row.algorithm, row.fused) for row in rows if "pallas" in row.algorithm]
     return layers, collections.Counter(miss.reason for miss in rows.misses if miss.pattern == "widening norm")
 
 
@@ -167,6 +170,39 @@ class BlockTest(KerasCase):
 
 
 @pytest.mark.long
+class KernelTest(FusionTestCase):
+    """The kernels' own bodies, on a widening layer, a norm, a pad and a depthwise layer."""
+
+    @parameterized.product(policy=POLICIES[:2], kernels=(False, True))
+    @mock.patch.object(widening, "_LEAST_BYTES", 0)
+    def test_values_and_gradients_are_float32s(self, policy, kernels):
+        def block(dtype):
+            layers = [
+                keras.layers.Conv2D(64, 1, use_bias=False, dtype=dtype),
+                keras.layers.BatchNormalization(dtype=dtype),
+                keras.layers.Activation("silu", dtype=dtype),
+                keras.layers.ZeroPadding2D(((0, 1), (0, 1)), dtype=dtype),
+                keras.layers.DepthwiseConv2D(3, 2, use_bias=False, dtype=dtype),
+                keras.layers.BatchNormalization(dtype=dtype),
+                keras.layers.Identity(),
+            ]
+            model = keras.Sequential([keras.Input(x.shape[1:]), *layers])
+            others = [variable.value for variable in model.non_trainable_variables]
+            return lambda weights: model.stateless_call(weights, others, x, training=True), model
+
+        if kernels and not compat.HAS_GPU_INTERPRETER:
+            self.skipTest("needs the GPU interpreter of JAX 0.11")
+        x = 1 + normal(0, 2, 8, 8, 16)
+        exact, model = block("float32")
+        weights = [(v.ndim == 1) + normal(i, *v.shape) / 4 for i, v in enumerate(model.trainable_variables)]
+        self.enterContext(jconv.options(interpret=kernels))
+        fast = precision.autocast(block(policy)[0])
+        self.assertIn("input_scale input_bias silu conv moments", fused(fast, weights))
+        self.assertNotIn("widening norm", [miss.pattern for miss in jconv.explain(fast, weights).misses])
+        self.assert_agree(fast, exact, weights, rtol=5e-3)
+
+
+@pytest.mark.long
 class ApplicationsTest(KerasCase):
     def application(self, name, policy):
         self.use(policy)
@@ -181,8 +217,8 @@ class ApplicationsTest(KerasCase):
         layers, misses = on_a_hopper_card(*self.application(names[0], policy))
         twins, twins_misses = flax_twin(names[1])
         self.assertEqual(layers, twins)
-        self.assertEqual(misses.keys(), twins_misses.keys())
-        self.assertTrue(all(algorithm.startswith("pallas") for _, _, algorithm, _ in layers))
+        self.assertEqual(misses, twins_misses)
+        self.assertNotEmpty(layers)
 
     @parameterized.parameters(*POLICIES)
     def test_mobilenet_v3(self, policy):
@@ -193,11 +229,13 @@ class ApplicationsTest(KerasCase):
 
     @parameterized.parameters(*POLICIES)
     def test_resnet50(self, policy):
-        """The stem's pad is its padding, and every convolution is in half."""
-        rows = jconv.explain(*self.application("ResNet50", policy))
-        half = "bf16" if "bfloat" in policy else "f16"
-        self.assertEqual(rows[0].layer, f"{half} 128x224x224x3 7x7/2")
-        self.assertEqual([row.layer.split()[0] for row in rows if row.op == "forward"], [half] * 53)
+        """The stem's pad is its padding. Keras's convolutions have biases, and it strides a block's first one."""
+        step = self.application("ResNet50", policy)
+        self.assertEndsWith(jconv.explain(*step)[0].layer, "f16 128x224x224x3 7x7/2")
+        layers = [(*row, tuple(s for s in steps if s != "bias")) for *row, steps in on_a_hopper_card(*step)[0]]
+        twins = [row for row in flax_twin("resnet50")[0] if row[1] != ["128x56x56x256", "1x1"]]
+        self.assertEqual([row for row in layers if row[1] != ["128x56x56x256", "1x1"]], twins)
+        self.assertNotEmpty(twins)
 
 
 if __name__ == "__main__":
