@@ -6,6 +6,7 @@ FULLY_OPTIMISED = ("portable_test.py", "conv_test.py", "general_test.py", "quant
 
 # These lean on what differs between versions of JAX, as do the tests that carry the mark `every_jax` themselves.
 EVERY_JAX = (
+    "algorithms/pallas_pointwise_test.py::LoweringTest",
     "algorithms/pallas_rows_fused_test.py::LoweringTest",
     "algorithms/pallas_rows_test.py::LoweringTest",
     "algorithms/races_test.py",

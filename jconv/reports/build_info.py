@@ -38,11 +38,11 @@ def build_info() -> dict[str, Any]:
 
 
 def _is_usable(name: str, device: Device) -> bool:
-    """Whether it takes an ordinary depthwise layer, with a small filter or with a large one."""
+    """Whether it takes an ordinary layer: a depthwise one with a small or a large filter, or a dense 1x1 one."""
     half, ones = np.dtype("float16"), (1, 1)
-    for taps in (3, 31):
+    for taps, groups in (3, 64), (31, 64), (1, 1):
         padding, layout = ((taps // 2, taps // 2),) * 2, Layout.channels_last(2)
-        spec = ConvSpec(8, (32, 32), (taps, taps), 64, 64, 64, ones, padding, ones, False, layout, half)
+        spec = ConvSpec(8, (32, 32), (taps, taps), 64, 64, groups, ones, padding, ones, False, layout, half)
         request = Request.pose(Work.of(spec, "forward"), [half], options.current(), device, Placement())
         if algorithms.load(name).why_not(request.problem) is None:
             return True

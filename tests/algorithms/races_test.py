@@ -5,16 +5,19 @@ The interpreter finishes a copy as soon as it starts, so its results need not sh
 
 import contextlib
 import io
+import itertools
 import logging
 import unittest
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jconv
 from jconv import compat
+from tests.algorithms import pallas_pointwise_test as pointwise
 from tests.algorithms.pallas_rows_fused_test import fused, operands, outputs_and_gradients
 from tests.algorithms.pallas_rows_test import ROWS, random_ranking
 from tests.cases import ON_GPU, ConvTestCase, depthwise
@@ -60,6 +63,19 @@ class RacesTest(ConvTestCase):
         with finding_races() as reports, random_ranking(1):
             jax.block_until_ready(outputs_and_gradients(fused, LONG, arrays, activation="relu", moments=True))
         self.assertEmpty(reports)
+
+    @pytest.mark.long
+    @parameterized.parameters((0, False), (1, False), (2, False), (0, True))
+    def test_fused_products(self, seed, drops_a_wait):
+        """The detector takes no copy past an array's edge, so whole tiles cover this layer."""
+        case = pointwise.layer((2, 32, 32, 64), 64)
+        arrays = operands(case, [*pointwise.NORM, "residual"])
+        waits = itertools.cycle([lambda *_, **__: None, plgpu.wait_smem_to_gmem])  # In the loop, and after it.
+        patches = dict(wait_smem_to_gmem=lambda n, **how: next(waits)(n, **how)) if drops_a_wait else {}
+        with finding_races(**patches) as reports, pointwise.random_tilings(seed):
+            steps = dict(input_activation="relu", activation="silu", moments=True)
+            jax.block_until_ready(pointwise.in_kernels(case, arrays, arrays["residual"], **steps))
+        self.assertEqual(bool(reports), drops_a_wait, reports[:1])
 
     @parameterized.named_parameters(
         ("fence", dict(commit_smem=lambda: None)),

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jconv
-from jconv import algorithms
+from jconv import algorithms, compat
 from jconv.planning import options
 from jconv.planning.tuning import cache
 from jconv.spec import PASSES
@@ -200,6 +200,9 @@ class PlanTest(fakes.CacheTestCase):
             self.assertEqual(info[key] is not None, cases.ON_GPU)
         if not cases.ON_GPU:
             self.assertNotIn("pallas_rows", info["algorithms"])
+        if compat.HAS_GPU_INTERPRETER:
+            with jconv.options(interpret=True):
+                self.assertCountEqual(jconv.build_info()["algorithms"], algorithms.NAMES)
 
 
 class OptionsTest(fakes.CacheTestCase):

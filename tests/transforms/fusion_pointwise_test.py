@@ -5,14 +5,17 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 from absl.testing import absltest, parameterized
 
 import jconv
 import precision
+from benchmarks import models
 from jconv.algorithms.mosaic import pointwise
 from jconv.transforms.fusion import widening
 from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, unpacked, walk
-from tests.transforms.programs import normal
+from tests.transforms.programs import normal, relative_error
 
 
 def norm(y, gain=1.0, bias=1.0):
@@ -75,6 +78,39 @@ class SmallLayerTest(FusionTestCase):
     def test_a_depthwise_layer_keeps_its_bias_and_activation(self):
         f = unpacked(lambda x, w, v, b: conv(jax.nn.relu6(conv(x, w) + b), v) + b + x)
         self.assertEqual(fused(precision.autocast(f), operands())[0], "conv bias relu6")
+
+    @pytest.mark.long
+    def test_a_small_resnet_trains_as_in_float32(self):
+        network = models.NETWORKS["resnet50"].shrunk().resized(batch=64)
+        model, variables, optimizer = network.model, network.variables(train=True), optax.sgd(3e-3, 0.9)
+        start = variables.pop("params"), variables
+        x, labels = network.inputs(), np.arange(64) % 10
+
+        def loss(params, stats):
+            logits, stats = model.apply({"params": params, **stats}, x, mutable=list(stats))
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), stats
+
+        def train(loss):
+            @jax.jit
+            def step(state):
+                params, stats, momentum, scale = state
+                (value, stats), grads, scale = precision.value_and_grad(loss, has_aux=True)(scale, params, stats)
+                updates, momentum = optimizer.update(grads, momentum)
+                return (optax.apply_updates(params, updates), stats, momentum, scale), value
+
+            state, losses = (*start, optimizer.init(start[0]), precision.LossScale(256)), []
+            for _ in range(300):
+                state, value = step(state)
+                losses.append(value)
+            return np.array(losses), state[1]
+
+        self.assertIn("input_scale input_bias relu conv moments", fused(precision.autocast(loss), *start))
+        with jax.default_matmul_precision("highest"):
+            want, want_stats = train(loss)
+        got, stats = train(precision.autocast(loss))
+        self.assertLess(want[-1], want[0] / 2)
+        np.testing.assert_allclose(got, want, rtol=0.02, atol=2e-3)
+        self.assertLess(relative_error(stats, want_stats), 0.02)
 
 
 class PlanningTest(parameterized.TestCase):
