@@ -1,5 +1,6 @@
 """`to_lax` and `products_saveable`, with the tools that they are for."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,8 @@ from jax.experimental import checkify, jet
 import jconv
 import precision
 from jconv import testing
-from tests import cases
-from tests.transforms.fusions import C, FusionTestCase, mobilenet, operands, walk
+from tests import cases, libraries
+from tests.transforms.fusions import C, FusionTestCase, mobilenet, operands, straight_through, walk
 from tests.transforms.programs import normal
 
 NOT_PLAIN = ("jconv", "reduce_precision", "remat", "optimization_barrier")
@@ -20,6 +21,42 @@ NOT_PLAIN = ("jconv", "reduce_precision", "remat", "optimization_barrier")
 def fused(a):
     steps = dict(input_scale=a["s"], input_activation="silu", activation="sigmoid", groups=C, padding=1)
     return jconv.fused_conv(a["x"], a["w"], a["b"], **steps)
+
+
+class Network(nn.Module):
+    """Each of its layers once stopped a tool."""
+
+    pools: bool = True
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.BatchNorm(use_running_average=True)(nn.Conv(C, (3, 3))(x)))
+        if self.pools:
+            x = nn.avg_pool(nn.max_pool(x, (3, 2), (2, 1), "SAME"), (2, 2))
+        x = nn.gelu(nn.LayerNorm()(nn.Conv(C, (3, 3), feature_group_count=C)(x)))
+        return nn.Dense(4)(x.mean((1, 2)))
+
+
+def network(**keywords):
+    model, x = Network(**keywords), normal(0, 2, 9, 8, 3)
+    shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), x))
+    variables = tree.unflatten(normal(i, *leaf.shape) / 4 + (leaf.ndim == 1) for i, leaf in enumerate(shapes))
+    return lambda x: model.apply(variables, x), x
+
+
+class OnnxTest(absltest.TestCase):
+    @pytest.mark.every_jax
+    def test_a_frozen_network_gives_the_same_result_in_onnx_runtime(self):
+        jax2onnx, onnxruntime, onnx = map(libraries.require, ("jax2onnx", "onnxruntime", "onnx"))
+        f, x = network()
+        frozen = jconv.freeze(precision.autocast(f), x)
+        model = jax2onnx.to_onnx(jconv.to_lax(frozen), [jax.ShapeDtypeStruct(x.shape, x.dtype)])
+        filters = [weights for weights in model.graph.initializer if list(weights.dims).count(3) >= 2]
+        self.assertEqual([weights.data_type for weights in filters], [onnx.TensorProto.FLOAT16] * 2)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        (got,) = session.run(None, {session.get_inputs()[0].name: np.asarray(x)})
+        testing.assert_close(got, frozen(x), 2e-3)
+        testing.assert_close(got, f(x), 5e-3)
 
 
 class ToLaxTest(FusionTestCase):
@@ -67,6 +104,24 @@ class ToLaxTest(FusionTestCase):
         f = lambda x: fused(arrays | {"x": x})
         _, (_, second) = jet.jet(jconv.to_lax(f), [arrays["x"]], [[v, 0 * v]])
         testing.assert_close(second, jax.jvp(lambda x: jax.jvp(f, [x], [v])[1], [arrays["x"]], [v])[1], 1e-5)
+
+    @pytest.mark.every_jax
+    def test_jet_takes_an_autocast_network(self):
+        f, x = network(pools=False)  # jet has no rule for a maximum over windows.
+        v = normal(7, *x.shape)
+        _, (first,) = jax.jit(lambda x: jet.jet(jconv.to_lax(precision.autocast(f)), [x], [[v]]))(x)
+        testing.assert_close(first, jax.jit(lambda x: jax.jvp(f, [x], [v])[1])(x), 2e-2)
+
+    def test_custom_derivatives_survive(self):
+        self.assertEqual(jax.grad(jconv.to_lax(straight_through))(-1.0), 1)
+
+    def test_pooling_and_half_products_keep_their_values_and_gradients(self):
+        def f(x, w):
+            pooled = nn.max_pool(x, (3, 2), (2, 1), "SAME")
+            rows, w = x[0, 0].astype(jnp.float16), w.astype(jnp.float16)
+            return pooled, rows @ w, jnp.einsum("ik,jk->ij", rows, w, preferred_element_type=jnp.float32)
+
+        self.assert_agree(jconv.to_lax(f), f, operands()["x"], normal(1, C, C), rtol=1e-3)
 
     @parameterized.parameters((jax.checkpoint_policies.dots_saveable, 2), (jconv.products_saveable, 1))
     def test_products_saveable_saves_a_convolution(self, policy, forward_passes):
