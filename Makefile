@@ -40,8 +40,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
+# Builds the manual as a site, in build/site. A broken link or a docstring that does not parse fails it.
 docs: $(VENV)/dev.installed
-	$(BIN)/python -m tools.reference
+	$(BIN)/mkdocs build --strict
 
 # Runs the notebooks and stores their outputs in them, or in copies in the folder COPIES.
 notebooks: $(VENV)/notebooks.installed

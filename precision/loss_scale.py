@@ -82,7 +82,7 @@ class LossScale(_Fields):
       finite: Whether the last step's gradients were finite.
       skipped: How many steps in a row were not.
 
-    Example:
+    Examples:
       >>> scale = precision.LossScale(initial=8).update({"w": jnp.array([1.0, jnp.inf])})
       >>> float(scale.value), bool(scale.finite), int(scale.skipped)
       (4.0, False, 1)

@@ -55,7 +55,7 @@ class Monitor:
       patience: how many skipped steps in a row make a stall.
       **verify_keywords: for `verify`, such as `policy` and `has_aux`.
 
-    Example:
+    Examples:
       >>> monitor = precision.Monitor(lambda w, x: (x @ w).sum(), every=100)
       >>> w, x, scale = jnp.eye(2), jnp.array([[3.0, 16.0]]), precision.LossScale()
       >>> monitor(0, scale, w, x).headroom, monitor(1, scale, w, x)

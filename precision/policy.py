@@ -75,9 +75,10 @@ class Policy:
         a parameter that the ops read (`"params/head/*"`), or a line in any frame of their call (`"model.py:42"`).
         A pin can be narrowed to one primitive (`"model.py:42:mul"`), and to its third use (`"model.py:42:mul#3"`).
 
-    >>> policy = precision.Policy(jnp.bfloat16, deny=precision.Policy().deny | {"div"}, keep=["head"])
-    >>> "div" in policy.infer
-    False
+    Examples:
+      >>> policy = precision.Policy(jnp.bfloat16, deny=precision.Policy().deny | {"div"}, keep=["head"])
+      >>> "div" in policy.infer
+      False
     """
 
     dtype: np.dtype

@@ -34,7 +34,7 @@ def value_and_grad(
       scale's `.finite` is false if the loss or a gradient is not finite; then `grads` holds such a value too, on every
       device, and NNX modules keep the state that they had.
 
-    Example:
+    Examples:
       >>> grad_fn = precision.value_and_grad(lambda w: (w**2).sum())
       >>> value, grad, scale = grad_fn(precision.LossScale(), jnp.array([1.0, 2.0]))
       >>> float(value), grad.tolist(), bool(scale.finite)
@@ -130,7 +130,7 @@ def skip_nonfinite(optimizer: Any, axis_name: Hashable | None = None) -> Any:
       axis_name: Inside `shard_map` or `pmap`, the axes whose devices must agree. Not needed for gradients from
         `value_and_grad(..., axis_name=...)`, or for gradients already summed over the devices.
 
-    Example:
+    Examples:
       >>> import optax
       >>> optimizer, w = precision.skip_nonfinite(optax.adam(0.1)), jnp.ones(2)
       >>> optimizer.update(jnp.array([1.0, jnp.nan]), optimizer.init(w))[0].tolist()

@@ -17,7 +17,6 @@ EVERY_JAX = (
     "primitives/fused_test.py",
     "primitives/sharding_test.py::ResultsTest",
     "primitives/transforms_test.py",
-    "project/docs_test.py::PagesTest",
     "project/import_test.py",
     "transforms/accelerate_test.py",
     "transforms/fusion_models_test.py::LibraryTest",

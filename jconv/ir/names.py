@@ -21,10 +21,11 @@ def layer_names(program: Program, paths: Sequence[str] = ()) -> dict[Op, str]:
     That is the op's name scope, or the path of the weight that it reads if the scope is missing or holds other layers
     too. An op with neither is "after" the last weight upstream, and "" if there is none.
 
-    >>> from jconv.ir.tracing import trace
-    >>> program = trace(lambda w, x: jnp.sin(x @ w), [jnp.eye(2), jnp.eye(2)]).program
-    >>> list(layer_names(program, ["params/head", "x"]).values())
-    ['params/head', 'after params/head']
+    Examples:
+      >>> from jconv.ir.tracing import trace
+      >>> program = trace(lambda w, x: jnp.sin(x @ w), [jnp.eye(2), jnp.eye(2)]).program
+      >>> list(layer_names(program, ["params/head", "x"]).values())
+      ['params/head', 'after params/head']
     """
     ops, read = list(program.walk()), _weights_read(program, paths)
     scopes = {op: "/".join(scope for scope in op.scopes if not _GENERIC_SCOPE.fullmatch(scope)) for op in ops}

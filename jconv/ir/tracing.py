@@ -37,8 +37,9 @@ class Traced(NamedTuple):
 def trace(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Traced:
     """Traces `f` on arrays or `ShapeDtypeStruct`s. Nothing runs, and no argument changes.
 
-    >>> [op.name for op in trace(lambda x: jnp.sin(x) * 2, [jnp.ones(3)]).program.walk()]
-    ['sin', 'mul']
+    Examples:
+      >>> [op.name for op in trace(lambda x: jnp.sin(x) * 2, [jnp.ones(3)]).program.walk()]
+      ['sin', 'mul']
     """
     check_callable(f)
     call = calls.Call(f, args, kwargs or {})

@@ -52,10 +52,11 @@ def causal_conv1d(
     Returns:
       `y`, of `x`'s shape, and the new state, in `x`'s dtype.
 
-    >>> x, w = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1), jnp.array([[10.0], [1.0]])
-    >>> y, state = jconv.causal_conv1d(x[:, :2], w)
-    >>> y.ravel().tolist(), jconv.causal_conv1d(x[:, 2:], w, state=state)[0].ravel().tolist()
-    ([1.0, 12.0], [23.0])
+    Examples:
+      >>> x, w = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1), jnp.array([[10.0], [1.0]])
+      >>> y, state = jconv.causal_conv1d(x[:, :2], w)
+      >>> y.ravel().tolist(), jconv.causal_conv1d(x[:, 2:], w, state=state)[0].ravel().tolist()
+      ([1.0, 12.0], [23.0])
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     if x.ndim not in (2, 3):

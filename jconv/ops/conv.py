@@ -65,9 +65,10 @@ def conv(
     Returns:
       (batch, *out_size, out), in the layout of the call.
 
-    >>> x, w = jnp.arange(1.0, 6.0).reshape(1, 5, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
-    >>> jconv.conv(x, w, padding="SAME").ravel().tolist()
-    [21.0, 32.0, 43.0, 54.0, 5.0]
+    Examples:
+      >>> x, w = jnp.arange(1.0, 6.0).reshape(1, 5, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
+      >>> jconv.conv(x, w, padding="SAME").ravel().tolist()
+      [21.0, 32.0, 43.0, 54.0, 5.0]
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     call = check_call(
@@ -103,8 +104,9 @@ def depthwise_conv(
         (channels * multiplier, 1, *taps), as in PyTorch.
       bias: (channels * multiplier,).
 
-    >>> jconv.depthwise_conv(jnp.ones((2, 8, 8, 16)), jnp.ones((3, 3, 16, 2)), padding="SAME").shape
-    (2, 8, 8, 32)
+    Examples:
+      >>> jconv.depthwise_conv(jnp.ones((2, 8, 8, 16)), jnp.ones((3, 3, 16, 2)), padding="SAME").shape
+      (2, 8, 8, 32)
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     if arguments.block(keywords.get("layout")):
@@ -154,19 +156,25 @@ def fused_conv(
 ) -> jax.Array:
     """`activation(conv(input_activation(x * input_scale + input_bias), w) + bias + residual)`. Takes `conv`'s keywords.
 
-    Padding is added after `input_activation`. The steps around the convolution are computed in float32 or wider. On a
-    depthwise layer they run inside the kernel, and the backward pass recomputes the activated input.
+    Padding is added after `input_activation`. The steps around the convolution are computed in float32 or wider. Where
+    a kernel takes a depthwise or a large 1x1 layer, they run inside it, and the backward pass recomputes the activated
+    input. `explain` shows where.
 
     Args:
-      x, w, bias: as in `conv`.
-      input_scale, input_bias: (in,).
+      x: (batch, *size, in).
+      w: (*taps, in / groups, out).
+      bias: as in `conv`.
+      input_scale: (in,).
+      input_bias: (in,).
+      input_activation: like `activation`.
       residual: of the output's shape.
-      input_activation, activation: an elementwise function, or one of "relu", "relu6", "sigmoid", "silu", "gelu"
-        (with erf), "gelu_tanh" and "hard_swish".
+      activation: an elementwise function, or one of "relu", "relu6", "sigmoid", "silu", "gelu" (with erf),
+        "gelu_tanh" and "hard_swish".
 
-    >>> x, w = jnp.array([1.0, -3.0, 1.0, 9.0]).reshape(1, 4, 1), jnp.ones((2, 1, 1))
-    >>> jconv.fused_conv(x, w, input_activation="relu", activation="relu6").ravel().tolist()
-    [1.0, 1.0, 6.0]
+    Examples:
+      >>> x, w = jnp.array([1.0, -3.0, 1.0, 9.0]).reshape(1, 4, 1), jnp.ones((2, 1, 1))
+      >>> jconv.fused_conv(x, w, input_activation="relu", activation="relu6").ravel().tolist()
+      [1.0, 1.0, 6.0]
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
@@ -182,8 +190,9 @@ def conv_input_grad(
 
     It is differentiable in turn. Inputs that no window reads get exactly zero.
 
-    >>> jconv.conv_input_grad(jnp.ones((1, 3, 1)), jnp.ones((2, 1, 1)), (1, 4, 1)).ravel().tolist()
-    [1.0, 2.0, 2.0, 1.0]
+    Examples:
+      >>> jconv.conv_input_grad(jnp.ones((1, 3, 1)), jnp.ones((2, 1, 1)), (1, 4, 1)).ravel().tolist()
+      [1.0, 2.0, 2.0, 1.0]
     """
     dy, w = arguments.array("dy", dy), arguments.array("w", w)
     call = check_call(
@@ -209,9 +218,11 @@ def conv_filter_grad(
 
     It is differentiable in turn. Taps that only ever meet padding get exactly zero. With the `input_*` keywords it is
     the gradient of `fused_conv`: `x` stands for `input_activation(x * input_scale + input_bias)`, padded afterwards.
+    The kernels for depthwise and 1x1 layers compute that as they read `x`.
 
-    >>> jconv.conv_filter_grad(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((1, 3, 1)), (2, 1, 1)).ravel().tolist()
-    [3.0, 6.0]
+    Examples:
+      >>> jconv.conv_filter_grad(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((1, 3, 1)), (2, 1, 1)).ravel().tolist()
+      [3.0, 6.0]
     """
     x, dy = arguments.array("x", x), arguments.array("dy", dy)
     call = check_call(

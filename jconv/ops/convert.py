@@ -23,8 +23,9 @@ def to_blocked(x: ArrayLike | Quantized, n: int) -> Any:
 
     It serves (out, in, kh, kw) filters and (1, out, 1, 1) biases too, and `Quantized` arrays.
 
-    >>> jconv.to_blocked(jnp.ones((2, 8, 5, 5)), 4).shape
-    (2, 2, 5, 5, 4)
+    Examples:
+      >>> jconv.to_blocked(jnp.ones((2, 8, 5, 5)), 4).shape
+      (2, 2, 5, 5, 4)
     """
     x, n = x if isinstance(x, Quantized) else arguments.any_array("x", x), arguments.integer("n", n)
     if n not in arguments.BLOCKED_LAYOUTS.values():
@@ -43,8 +44,9 @@ def to_blocked(x: ArrayLike | Quantized, n: int) -> Any:
 def from_blocked(x: ArrayLike | Quantized) -> Any:
     """Undoes `to_blocked`.
 
-    >>> jconv.from_blocked(jnp.ones((2, 2, 5, 5, 4))).shape
-    (2, 8, 5, 5)
+    Examples:
+      >>> jconv.from_blocked(jnp.ones((2, 2, 5, 5, 4))).shape
+      (2, 8, 5, 5)
     """
     x = x if isinstance(x, Quantized) else arguments.any_array("x", x)
     if x.ndim != 5 or x.shape[-1] not in arguments.BLOCKED_LAYOUTS.values():
@@ -78,8 +80,9 @@ def convert_filter(w: ArrayLike, source: str, target: str, transposed: bool = Fa
         channel axes swapped. A Flax layer with `transpose_kernel=True` already has jconv's form.
       groups: the layer's. It matters only for a transposed one.
 
-    >>> jconv.convert_filter(jnp.ones((16, 3, 5, 5)), "torch", "jconv").shape
-    (5, 5, 3, 16)
+    Examples:
+      >>> jconv.convert_filter(jnp.ones((16, 3, 5, 5)), "torch", "jconv").shape
+      (5, 5, 3, 16)
     """
     if isinstance(w, Quantized):
         raise TypeError("w is Quantized; convert w.values, and put each scale and zero point on its channel's new axis")

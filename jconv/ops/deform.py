@@ -38,16 +38,19 @@ def deform_conv(
     higher cell.
 
     Args:
-      x, w, bias: as in `conv`.
+      x: (batch, *size, in).
+      w: (*taps, in / groups, out).
+      bias: as in `conv`.
       offset: (batch, *out_size, 2 * offset_groups * taps), in input cells, where `taps` counts the whole filter's.
         Channels run over offset groups, then taps, then (row, column), as in torchvision and ONNX; 1-D and 3-D have
         1 and 3 shifts to a tap. Each offset group moves an equal run of `x`'s channels.
       mask: (batch, *out_size, offset_groups * taps), which multiplies the samples. Like `offset`, it has its channels
         where the output has.
 
-    >>> x, w = jnp.array([2.0, 4.0, 8.0]).reshape(1, 1, 3, 1), jnp.ones((1, 1, 1, 1))
-    >>> jconv.deform_conv(x, w, jnp.tile(jnp.array([0.0, 0.5]), (1, 1, 3, 1))).ravel().tolist()
-    [3.0, 6.0, 4.0]
+    Examples:
+      >>> x, w = jnp.array([2.0, 4.0, 8.0]).reshape(1, 1, 3, 1), jnp.ones((1, 1, 1, 1))
+      >>> jconv.deform_conv(x, w, jnp.tile(jnp.array([0.0, 0.5]), (1, 1, 3, 1))).ravel().tolist()
+      [3.0, 6.0, 4.0]
     """
     x, w, offset = arguments.array("x", x), arguments.array("w", w), arguments.array("offset", offset)
     try:

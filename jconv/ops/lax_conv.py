@@ -35,9 +35,10 @@ def conv_general_dilated(
 
     It fits the `conv_general_dilated=` hook of Flax's layers.
 
-    >>> x, w = jnp.ones((1, 4, 8, 8)), jnp.ones((4, 1, 3, 3))
-    >>> jconv.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4).shape
-    (1, 4, 8, 8)
+    Examples:
+      >>> x, w = jnp.ones((1, 4, 8, 8)), jnp.ones((4, 1, 3, 3))
+      >>> jconv.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4).shape
+      (1, 4, 8, 8)
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     with_lax = functools.partial(

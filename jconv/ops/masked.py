@@ -24,11 +24,14 @@ def masked_conv(
     """`conv` where `mask` is not zero, and elsewhere exactly 0, even in place of a NaN. Takes `conv`'s keywords.
 
     Args:
-      x, w, bias: as in `conv`.
+      x: (batch, *size, in).
+      w: (*taps, in / groups, out).
+      bias: as in `conv`.
       mask: (*out_size,), bool or integer, for all samples and channels.
 
-    >>> jconv.masked_conv(jnp.ones((1, 4, 1)), jnp.ones((2, 1, 1)), jnp.array([1, 0, 1])).ravel().tolist()
-    [2.0, 0.0, 2.0]
+    Examples:
+      >>> jconv.masked_conv(jnp.ones((1, 4, 1)), jnp.ones((2, 1, 1)), jnp.array([1, 0, 1])).ravel().tolist()
+      [2.0, 0.0, 2.0]
     """
     x, w, mask = arguments.array("x", x), arguments.array("w", w), _checked(mask)
     call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, **keywords)
@@ -58,10 +61,13 @@ def propagate_mask(
     Args:
       mask: (*size,), the input's spatial shape, bool or integer.
       filter_size: the taps: an int, or one per axis.
-      stride, padding, dilation: as in `conv`.
+      stride: as in `conv`.
+      padding: likewise.
+      dilation: likewise.
 
-    >>> jconv.propagate_mask(jnp.array([0, 0, 7, 0, 0, 0]), 3, padding="SAME").tolist()
-    [0, 1, 1, 1, 0, 0]
+    Examples:
+      >>> jconv.propagate_mask(jnp.array([0, 0, 7, 0, 0, 0]), 3, padding="SAME").tolist()
+      [0, 1, 1, 1, 0, 0]
     """
     mask = _checked(mask)
     if not 1 <= mask.ndim <= 3:

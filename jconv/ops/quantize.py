@@ -35,8 +35,9 @@ class Quantized(_Fields):
       scale: positive, held as float32. It broadcasts against `values`.
       zero_point: within the range of `values`, held as int32. It broadcasts likewise.
 
-    >>> jconv.Quantized(jnp.array([0, 128, 255], jnp.uint8), 0.5, 128).dequantize().tolist()
-    [-64.0, 0.0, 63.5]
+    Examples:
+      >>> jconv.Quantized(jnp.array([0, 128, 255], jnp.uint8), 0.5, 128).dequantize().tolist()
+      [-64.0, 0.0, 63.5]
     """
 
     __slots__ = ()
@@ -114,10 +115,11 @@ def quantize(
       axis: the axis that has a scale for each index, such as a filter's output channels. A 1-D `scale` or
         `zero_point` lies along it.
 
-    >>> jconv.quantize(jnp.array([0.25, 0.75, -100.0]), 0.5).values.tolist()
-    [0, 2, -128]
-    >>> jconv.quantize(jnp.ones((3, 3, 4, 8)), axis=-1).scale.shape
-    (1, 1, 1, 8)
+    Examples:
+      >>> jconv.quantize(jnp.array([0.25, 0.75, -100.0]), 0.5).values.tolist()
+      [0, 2, -128]
+      >>> jconv.quantize(jnp.ones((3, 3, 4, 8)), axis=-1).scale.shape
+      (1, 1, 1, 8)
     """
     x, dtype = arguments.array("x", x).astype(jnp.float32), quantized_dtype("dtype", dtype)
     if axis is not None and not (isinstance(axis, int | np.integer) and -x.ndim <= axis < x.ndim):

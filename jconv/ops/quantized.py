@@ -54,17 +54,20 @@ def quantized_conv(
         where int32 holds them, and else added in float32.
       residual: `Quantized` or float, of the output's shape.
       activation: as in `fused_conv`; it sees real values.
-      out_scale, out_zero_point: the result's.
-      out_dtype: with `out_scale`, `x`'s by default. Without, a float dtype, or int32 at the scale `x.scale * w.scale`:
-        a coarser one if a float bias, the residual or the activation would not fit that.
+      out_scale: the result's scale.
+      out_zero_point: the result's zero point.
+      **keywords: as in `conv`. With `out_scale`, `out_dtype` is `x`'s by default. Without, it is a float dtype, or
+        int32 at the scale `x.scale * w.scale`: a coarser one if a float bias, the residual or the activation would not
+        fit that.
 
     Returns:
       A `Quantized`; a plain array for a float `out_dtype`. That has gradients by the scales, a float residual and a
       float bias, whose rounding they ignore.
 
-    >>> x, w = jconv.quantize(jnp.full((1, 3, 1), 50.0), 0.5), jconv.quantize(jnp.ones((3, 1, 1)), 0.01)
-    >>> jconv.quantized_conv(x, w).values.item(), jconv.quantized_conv(x, w, out_scale=2.0).values.item()
-    (30000, 75)
+    Examples:
+      >>> x, w = jconv.quantize(jnp.full((1, 3, 1), 50.0), 0.5), jconv.quantize(jnp.ones((3, 1, 1)), 0.01)
+      >>> jconv.quantized_conv(x, w).values.item(), jconv.quantized_conv(x, w, out_scale=2.0).values.item()
+      (30000, 75)
     """
     if not isinstance(x, Quantized) and not isinstance(w, Quantized):
         raise TypeError("x and w must be Quantized; make them with quantize, or call conv for plain arrays")

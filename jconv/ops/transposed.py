@@ -44,13 +44,17 @@ def conv_transpose(
       bias: (out,).
       output_padding: extra cells at the high end, fewer than the stride or the dilation.
       output_shape: the result's whole shape, instead of `output_padding`.
-      layout: as in `conv`. A triple names the axes of `x`, `w` and the result; `w`'s "O" is the axis that meets `x`.
-      residual, activation: as in `fused_conv`.
-      out_scale, out_zero_point: for `Quantized` operands, which follow `quantized_conv`.
+      residual: of the output's shape, added after the bias.
+      activation: as in `fused_conv`.
+      out_scale: for `Quantized` operands, which follow `quantized_conv`.
+      out_zero_point: likewise.
+      **keywords: as in `conv`. A `layout` triple names the axes of `x`, `w` and the result; `w`'s "O" is the axis that
+        meets `x`.
 
-    >>> x, w = jnp.array([1.0, 2.0]).reshape(1, 2, 1), jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
-    >>> jconv.conv_transpose(x, w, stride=2, padding=1, output_padding=1).ravel().tolist()
-    [10.0, 102.0, 20.0, 200.0]
+    Examples:
+      >>> x, w = jnp.array([1.0, 2.0]).reshape(1, 2, 1), jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
+      >>> jconv.conv_transpose(x, w, stride=2, padding=1, output_padding=1).ravel().tolist()
+      [10.0, 102.0, 20.0, 200.0]
     """
     layer = QuantizedLayer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
     keywords = layer.keywords.copy()

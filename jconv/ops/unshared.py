@@ -45,12 +45,15 @@ def per_sample_conv(
       x: (batch, *size, in).
       w: (batch, *taps, in / groups, out): a batch axis in front of `conv`'s filter, in any layout.
       bias: (out,), for all samples.
-      residual, activation: as in `fused_conv`.
-      out_scale, out_zero_point: for `Quantized` operands, which follow `quantized_conv`. The samples share `w`'s scale.
+      residual: of the output's shape, added after the bias.
+      activation: as in `fused_conv`.
+      out_scale: for `Quantized` operands, which follow `quantized_conv`. The samples share `w`'s scale.
+      out_zero_point: likewise.
 
-    >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1, 1)
-    >>> jconv.per_sample_conv(jnp.ones((2, 3, 1)), w)[..., 0].tolist()
-    [[1.0, 1.0, 1.0], [10.0, 10.0, 10.0]]
+    Examples:
+      >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1, 1)
+      >>> jconv.per_sample_conv(jnp.ones((2, 3, 1)), w)[..., 0].tolist()
+      [[1.0, 1.0, 1.0], [10.0, 10.0, 10.0]]
     """
     layer = QuantizedLayer.of(x, w, bias, residual, activation, out_scale, out_zero_point, keywords)
     x_shape, w_shape = layer.x.shape, layer.w.shape
@@ -79,9 +82,10 @@ def local_share_conv(
       w: (*regions, *taps, in / groups, out): an axis for each spatial one in front of `conv`'s filter, in any layout.
       bias: (out,).
 
-    >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1, 1)
-    >>> jconv.local_share_conv(jnp.ones((1, 4, 1)), w).ravel().tolist()
-    [1.0, 1.0, 10.0, 10.0]
+    Examples:
+      >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1, 1)
+      >>> jconv.local_share_conv(jnp.ones((1, 4, 1)), w).ravel().tolist()
+      [1.0, 1.0, 10.0, 10.0]
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     rank, odd = divmod(w.ndim - 2 - bool(arguments.block(keywords.get("layout"))), 2)

@@ -94,9 +94,10 @@ def options(
         "sm_89", "sm_90", "sm_100" or "sm_120". "portable" uses none of jconv's kernels, and so suits any. None is the
         card that the program is placed on. A program that is run never gets the kernels of another card.
 
-    >>> with jconv.options(algorithm="xla"):
-    ...     jconv.conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1))).shape
-    (1, 2, 1)
+    Examples:
+      >>> with jconv.options(algorithm="xla"):
+      ...     jconv.conv(jnp.ones((1, 4, 1)), jnp.ones((3, 1, 1))).shape
+      (1, 2, 1)
     """
     given = dict(
         tuning=tuning,

@@ -22,8 +22,9 @@ def build_info() -> dict[str, Any]:
     The keys are "jconv", "jax", "jaxlib", "cuda" and "cudnn" (versions; the last two are None without an NVIDIA card),
     "platform", "device", "device_count", "compute_capability" (such as "9.0", or None), "algorithms" and "cache_dir".
 
-    >>> "xla" in jconv.build_info()["algorithms"]
-    True
+    Examples:
+      >>> "xla" in jconv.build_info()["algorithms"]
+      True
     """
     device = Device.of()
     return {

@@ -109,9 +109,10 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
       `.name`. They print as a table, or as a summary if there are many. `.misses` says where each pattern of the fusion
       pass did not match, and why.
 
-    >>> layer = lambda x, w: jconv.conv(x, w, algorithm="matmul")
-    >>> [(row.op, row.algorithm) for row in jconv.explain(layer, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))]
-    [('forward', 'matmul')]
+    Examples:
+      >>> layer = lambda x, w: jconv.conv(x, w, algorithm="matmul")
+      >>> [(row.op, row.algorithm) for row in jconv.explain(layer, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))]
+      [('forward', 'matmul')]
     """
     plans_for, rows = functools.cache(_plans), []
     with driver.recording() as misses:

@@ -62,15 +62,18 @@ def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **key
     `UnsupportedError`, as it would in `conv`.
 
     Args:
-      x, w, bias: arrays or `jax.ShapeDtypeStruct`s, shaped as for `conv`, and perhaps sharded.
+      x: an array or a `jax.ShapeDtypeStruct`, shaped as for `conv`, and perhaps sharded.
+      w: likewise.
+      bias: likewise.
       platform: "cpu", "cuda" or "tpu", to plan for other hardware than the operands'. It need not be present.
         `options(target=)` says which NVIDIA card.
       **keywords: `conv`'s.
 
-    >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float16"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float16")
-    >>> forward = jconv.plan(x, w, padding="SAME").forward
-    >>> forward.algorithm, forward.rejected["shifts"]
-    ('xla', 'it takes depthwise layers only, and this one has 64 inputs per group')
+    Examples:
+      >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float16"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float16")
+      >>> forward = jconv.plan(x, w, padding="SAME").forward
+      >>> forward.algorithm, forward.rejected["shifts"]
+      ('xla', 'it takes depthwise layers only, and this one has 64 inputs per group')
     """
     if callable(x):
         raise TypeError("plan takes one layer's x and w; for a function's convolutions, call explain(f, *args)")

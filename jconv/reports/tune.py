@@ -85,11 +85,12 @@ def tune(f: Callable[..., Any], *args: Any, reuse: bool = False) -> Timings:
       A row for each distinct convolution, with `.op`, `.source`, `.algorithm`, `.time_us`, `.heuristic_time_us`,
       `.trials` and `.fused`. They print as a table.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder, jconv.options(cache_dir=folder):
-    ...     (row,) = jconv.tune(jconv.conv, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))
-    >>> row.time_us <= row.heuristic_time_us
-    True
+    Examples:
+      >>> import tempfile
+      >>> with tempfile.TemporaryDirectory() as folder, jconv.options(cache_dir=folder):
+      ...     (row,) = jconv.tune(jconv.conv, jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4)))
+      >>> row.time_us <= row.heuristic_time_us
+      True
     """
     sources: dict[Request, str] = {}
     for site in sites.of_call(f, args)[1]:

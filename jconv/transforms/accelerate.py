@@ -14,16 +14,18 @@ from jconv.transforms.routing import Router
 def accelerate(f: tracing.F) -> tracing.F:
     """`f`, with every lax convolution, forward or backward, on jconv's algorithms. No dtype changes.
 
-    The norms, biases and activations around a depthwise convolution are fused into its kernel; `explain` shows which.
+    The norms, biases and activations around a depthwise or a large 1x1 convolution are fused into its kernel, on a card
+    that has one; `explain` shows which.
 
     `f` may be a model, a loss, a gradient or a whole training step, with any control flow and custom derivatives
     inside. Only the arrays among its arguments are traced, and updates to Flax NNX modules among them survive.
     As under `jax.jit`, `f` is traced once for each kind of arguments, so what it closes over must not change.
 
-    >>> def layer(x, w):
-    ...     return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4)
-    >>> jconv.accelerate(layer)(jnp.ones((1, 4, 8, 8)), jnp.ones((4, 1, 3, 3))).shape
-    (1, 4, 8, 8)
+    Examples:
+      >>> def layer(x, w):
+      ...     return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4)
+      >>> jconv.accelerate(layer)(jnp.ones((1, 4, 8, 8)), jnp.ones((4, 1, 3, 3))).shape
+      (1, 4, 8, 8)
     """
     return tracing.rewritten(f, lambda program, arrays, _: Accelerator().run(program, arrays))
 

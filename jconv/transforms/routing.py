@@ -38,8 +38,9 @@ def knowing_our_convolutions(policy: Callable[..., Any]) -> Callable[..., Any]:
 def products_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """A policy for `jax.checkpoint`: `dots_saveable`, which from outside does not know jconv's convolutions, and those.
 
-    >>> layer = jax.checkpoint(lambda x, w: jnp.sin(jconv.conv(x, w)).sum(), policy=jconv.products_saveable)
-    >>> jax.grad(layer)(jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4))).shape
-    (1, 8, 4)
+    Examples:
+      >>> layer = jax.checkpoint(lambda x, w: jnp.sin(jconv.conv(x, w)).sum(), policy=jconv.products_saveable)
+      >>> jax.grad(layer)(jnp.ones((1, 8, 4)), jnp.ones((3, 4, 4))).shape
+      (1, 8, 4)
     """
     return knowing_our_convolutions(jax.checkpoint_policies.dots_saveable)(primitive, *avals, **params)

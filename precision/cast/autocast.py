@@ -54,9 +54,10 @@ def autocast(f: Any = None, policy: Policy | None = None, *, dtype: DTypeLike | 
       policy: which ops run in half; by default `Policy()`.
       dtype: float16 or bfloat16, in place of the policy's.
 
-    >>> fast = precision.autocast(lambda w, x: jnp.tanh(x @ w).sum())
-    >>> jax.grad(fast)(jnp.eye(2), jnp.ones((3, 2))).dtype
-    dtype('float32')
+    Examples:
+      >>> fast = precision.autocast(lambda w, x: jnp.tanh(x @ w).sum())
+      >>> jax.grad(fast)(jnp.eye(2), jnp.ones((3, 2))).dtype
+      dtype('float32')
     """
     if isinstance(f, Policy):
         f, policy = None, f
@@ -92,9 +93,10 @@ def unwrapped(f: Any, policy: Policy | None, dtype: DTypeLike | None) -> tuple[A
 def full_precision(f: F) -> F:
     """`f`, as a region that `autocast` leaves in float32, derivatives included. Elsewhere it changes nothing.
 
-    >>> angles = precision.full_precision(lambda x, w: x @ w)
-    >>> precision.autocast(angles, dtype=jnp.bfloat16)(jnp.array([[1025.0]]), jnp.ones((1, 1)))
-    Array([[1025.]], dtype=float32)
+    Examples:
+      >>> angles = precision.full_precision(lambda x, w: x @ w)
+      >>> precision.autocast(angles, dtype=jnp.bfloat16)(jnp.array([[1025.0]]), jnp.ones((1, 1)))
+      Array([[1025.]], dtype=float32)
     """
     if not callable(f):
         raise TypeError(f"full_precision wraps a function, not a {type(f).__name__}; write full_precision(f)(x)")

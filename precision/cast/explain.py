@@ -48,16 +48,18 @@ def explain(
     Args:
       f: any function that `autocast` takes.
       *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
-      policy, dtype: as for `autocast`.
+      policy: as for `autocast`.
+      dtype: likewise.
 
     Returns:
       Rows with `.op`, `.source`, `.compute_dtype`, `.out_dtype`, `.reason` and `.layer` (a name scope, or the path of
       the weight that the op reads). They print as a table, or as a summary if there are many. Control flow has no
       row; the ops inside it have.
 
-    >>> rows = precision.explain(lambda w, x: jnp.exp(x @ w), jnp.eye(2), jnp.ones((3, 2)))
-    >>> [(row.op, row.compute_dtype.name) for row in rows]
-    [('dot_general', 'float16'), ('exp', 'float32')]
+    Examples:
+      >>> rows = precision.explain(lambda w, x: jnp.exp(x @ w), jnp.eye(2), jnp.ones((3, 2)))
+      >>> [(row.op, row.compute_dtype.name) for row in rows]
+      [('dot_general', 'float16'), ('exp', 'float32')]
     """
     f, policy = unwrapped(f, policy, dtype)
     call, program, _ = tracing.trace(f, args)

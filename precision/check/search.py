@@ -45,11 +45,12 @@ def search(
     Raises:
       ValueError: if not even keeping every op in float32 passes. The message says why.
 
-    >>> def f(w, x):
-    ...     return (x @ w * 1000).sum()
-    >>> w, x = jnp.eye(2), jnp.array([[300.0, 400.0]])
-    >>> precision.verify(f, w, x, policy=precision.search(f, w, x, progress=False)).ok
-    True
+    Examples:
+      >>> def f(w, x):
+      ...     return (x @ w * 1000).sum()
+      >>> w, x = jnp.eye(2), jnp.array([[300.0, 400.0]])
+      >>> precision.verify(f, w, x, policy=precision.search(f, w, x, progress=False)).ok
+      True
     """
     from rich import console  # Importing rich takes longer than importing all of precision.
 

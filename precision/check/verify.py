@@ -42,7 +42,8 @@ def verify(
     Args:
       f: any function that `autocast` takes.
       *args: real weights and a real batch: what overflows depends on the values.
-      policy, dtype: as for `autocast`. If `f` multiplies in a half dtype of its own, that is the default.
+      policy: as for `autocast`.
+      dtype: as for `autocast`. If `f` multiplies in a half dtype of its own, that is the default.
       argnums: the arguments whose float leaves are differentiated; None checks the outputs alone. An output that is
         not a scalar gets a seeded random cotangent.
       has_aux: whether `f` returns `(output, aux)`. `aux` is compared, but not differentiated.
@@ -52,11 +53,12 @@ def verify(
       grad_rtol: for gradients: 2e-2, and eight times that.
       atol: an absolute error to allow besides, as a root mean square over the leaf.
 
-    >>> w, x = jnp.eye(2), jnp.array([[300.0, 400.0]])
-    >>> precision.verify(lambda w, x: (x @ w).sum(), w, x).ok
-    True
-    >>> [(fault.kind, fault.phase) for fault in precision.verify(lambda w, x: (x @ w).sum(), 300 * w, x).faults]
-    [('overflow', 'forward')]
+    Examples:
+      >>> w, x = jnp.eye(2), jnp.array([[300.0, 400.0]])
+      >>> precision.verify(lambda w, x: (x @ w).sum(), w, x).ok
+      True
+      >>> [(fault.kind, fault.phase) for fault in precision.verify(lambda w, x: (x @ w).sum(), 300 * w, x).faults]
+      [('overflow', 'forward')]
     """
     with experimenting():
         settings = Settings(scale, rtol, grad_rtol, atol)

@@ -26,15 +26,18 @@ def verify(
 
     Args:
       model: a `keras.Model`, with its present weights.
-      x, y, sample_weight: one real batch. Without `y`, the model's outputs are checked, and it need not be compiled.
+      x: the inputs of one real batch.
+      y: its targets. Without them, the model's outputs are checked, and it need not be compiled.
+      sample_weight: as for `fit`.
       training: the mode of dropout and batch norms. By default, that of `fit` with `y`, and of `predict` without.
       **verify_keywords: for `precision.verify`. The policy is by default the one that `autocast` gave to the model.
 
-    >>> import keras
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones", name="head")])
-    >>> model.compile("sgd", "mse")
-    >>> precision.keras.verify(model, jnp.ones((4, 2)), jnp.zeros((4, 1))).ok
-    True
+    Examples:
+      >>> import keras
+      >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones", name="head")])
+      >>> model.compile("sgd", "mse")
+      >>> precision.keras.verify(model, jnp.ones((4, 2)), jnp.zeros((4, 1))).ok
+      True
     """
     f, args, keywords = Check.of(model, x, y, sample_weight, training, verify_keywords)
     return checking.verify(f, *args, **keywords)

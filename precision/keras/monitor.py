@@ -30,7 +30,10 @@ class Monitor(keras.callbacks.Callback):
     `patience` steps of a stall, it raises a `precision.StalledError`. Other steps do not wait for the device.
 
     Args:
-      x, y, sample_weight, training: as for `precision.keras.verify`.
+      x: one real batch, as for `precision.keras.verify`.
+      y: likewise.
+      sample_weight: likewise.
+      training: likewise.
       every: the steps between measurements.
       patience: how many skipped steps in a row make a stall.
       log_layers: whether the logs get each layer's headroom too.

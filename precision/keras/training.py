@@ -34,11 +34,12 @@ def autocast(model: M, policy: Policy | None = None, *, dtype: DTypeLike | None 
       dtype: float16 or bfloat16, in place of the policy's. With neither, that of the model's own mixed dtype policy,
         and otherwise float16.
 
-    >>> import keras
-    >>> model = precision.keras.autocast(keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)]))
-    >>> model.compile("adam", "mse")
-    >>> type(model.optimizer).__name__
-    'LossScaleOptimizer'
+    Examples:
+      >>> import keras
+      >>> model = precision.keras.autocast(keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)]))
+      >>> model.compile("adam", "mse")
+      >>> type(model.optimizer).__name__
+      'LossScaleOptimizer'
     """
     check_model(model)
     _install(model, resolve(policy, own_dtype(model) if policy is None and dtype is None else dtype))

@@ -21,7 +21,7 @@ import jconv
 import precision
 from jconv.ir.program import Program
 from jconv.testing import assert_close
-from tests.project.files import ROOT, run_python_blocks
+from tests.project.files import ROOT, run_page
 
 _RNG = np.random.default_rng(0)
 X, Y = _RNG.standard_normal((16, 6, 6, 4), np.float32), _RNG.standard_normal((16, 2), np.float32)
@@ -419,7 +419,7 @@ class MonitorTest(Case):
 @pytest.mark.long
 class PageTest(Case):
     def test_its_examples_run(self):
-        page = run_python_blocks((ROOT / "docs/keras.md").read_text(encoding="utf-8"), "keras.md")
+        page = run_page("docs/keras.md")
         self.assertTrue(page["report"].ok)
         self.assertIn("headroom", page["history"].history)
 

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from absl.testing import absltest, parameterized
 import jconv
 import precision
 from tests.project.files import ROOT
-from tools import reference
+from tools import public_api
 
-PUBLIC = [entry for package in ("jconv", "precision", "precision.keras") for entry in reference.exported(package)]
+PUBLIC = [entry for package in ("jconv", "precision", "precision.keras") for entry in public_api.exported(package)]
 
 
 def examples():
@@ -27,13 +28,15 @@ def examples():
 class ApiTest(parameterized.TestCase):
     def test_names_and_signatures_are_as_pinned(self):
         self.assertMultiLineEqual(
-            reference.PINNED.read_text(encoding="utf-8"),
-            reference.pinned(),
-            "Other programs rely on these. If you only added to them, run python -m tools.reference --pin",
+            public_api.PINNED.read_text(encoding="utf-8"),
+            public_api.pinned(),
+            "Other programs rely on these. If you only added to them, run python -m tools.public_api",
         )
 
-    def test_reference_is_current(self):
-        self.assertMultiLineEqual(reference.PAGE.read_text(encoding="utf-8"), reference.page(), "Run make docs.")
+    def test_the_reference_has_what_is_pinned_and_nothing_else(self):
+        shown = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.MULTILINE)
+        results = [place.replace(":", ".") for place in public_api.RESULTS.values()]
+        self.assertCountEqual(shown, [*public_api.PACKAGES, *results])
 
     def test_every_function_has_an_example(self):
         self.assertEmpty([e.name for e in PUBLIC if inspect.isfunction(e.value) and ">>>" not in e.value.__doc__])

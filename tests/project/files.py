@@ -3,12 +3,21 @@
 import pathlib
 import re
 
+import sybil
+from sybil.parsers import markdown
+
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
 
-def run_python_blocks(markdown, name):
-    """Runs the Python blocks of some Markdown in order, and returns their variables."""
-    variables = {"__name__": __name__}
-    for block in re.findall(r"^```python\n(.*?)^```$", markdown, re.DOTALL | re.MULTILINE):
-        exec(compile(block, name, "exec"), variables)
-    return variables
+def run_page(path, given=(), wanted=lambda section: True):
+    """Runs a page's Python blocks in order, from the variables `given`, and returns the variables.
+
+    `wanted` picks sections by their titles. What stands before the first always runs.
+    """
+    page = sybil.Sybil([markdown.PythonCodeBlockParser()]).parse(ROOT / path)
+    page.namespace.update(given, __name__=__name__)
+    for example in page.examples():
+        titles = re.findall(r"^## (.*)", page.text[: example.start], re.MULTILINE)
+        if not titles or wanted(titles[-1]):
+            example.evaluate()
+    return page.namespace

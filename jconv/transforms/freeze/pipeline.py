@@ -45,10 +45,11 @@ def freeze(f: tracing.F, *args: Any) -> tracing.F:
       f: a function or a module that holds its weights. For half precision, pass `precision.autocast(f)`.
       *args: an example of its arguments, as arrays or `jax.ShapeDtypeStruct`s. Their values are not read.
 
-    >>> w, gain = jnp.ones((3, 2, 4)), jnp.arange(4.0)
-    >>> frozen = jconv.freeze(lambda x: jconv.conv(x, w) * gain, jnp.ones((1, 3, 2)))
-    >>> frozen(jnp.ones((1, 3, 2))).ravel().tolist()
-    [0.0, 6.0, 12.0, 18.0]
+    Examples:
+      >>> w, gain = jnp.ones((3, 2, 4)), jnp.arange(4.0)
+      >>> frozen = jconv.freeze(lambda x: jconv.conv(x, w) * gain, jnp.ones((1, 3, 2)))
+      >>> frozen(jnp.ones((1, 3, 2))).ravel().tolist()
+      [0.0, 6.0, 12.0, 18.0]
     """
     tracing.check_callable(f)
     return _Frozen(f, args, options.current())  # type: ignore[return-value]
