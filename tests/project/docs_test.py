@@ -103,7 +103,6 @@ class PagesTest(parameterized.TestCase):
         self.assertStartsWith(self.printed.getvalue(), "OK")
         jconv.testing.assert_close(page["value"], page["loss"](page["params"], page["x"]), rtol=2e-3)
 
-    @pytest.mark.every_jax
     def test_index(self):
         page = run_page("docs/index.md")
         (fused,) = (layer for layer in page["layers"] if layer.algorithm == "pallas_rows")
