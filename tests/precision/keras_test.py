@@ -11,17 +11,19 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
-from keras import layers
 
 import jconv
 import precision
 from jconv.ir.program import Program
 from jconv.testing import assert_close
+from tests import libraries
 from tests.project.files import ROOT, run_page
+
+keras = libraries.require("keras")  # Only now has `tests` chosen its back end.
+layers = keras.layers
 
 _RNG = np.random.default_rng(0)
 X, Y = _RNG.standard_normal((16, 6, 6, 4), np.float32), _RNG.standard_normal((16, 2), np.float32)

@@ -6,7 +6,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
@@ -18,8 +17,11 @@ from benchmarks import models
 from jconv import compat
 from jconv.testing import assert_close
 from jconv.transforms.fusion import widening
+from tests import libraries
 from tests.transforms.fusions import C, FusionTestCase, fused, operands, results, unpacked, walk
 from tests.transforms.programs import normal
+
+keras = libraries.require("keras")  # Only now has `tests` chosen its back end.
 
 _NONE = (0, 0, 0)
 _EDGES = (_NONE, (0, 1, 0), (2, 1, 0), _NONE)
