@@ -69,8 +69,8 @@ def _matrix_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any
     a, b = (jnp.asarray(arg, jnp.promote_types(arg.dtype, dtype)) for arg in args[:2])
     if batch or not a.ndim == b.ndim == 2:
         return op.bind([a, b, *args[2:]])
-    numbers = tuple(tuple(axis + 1 for axis in axes) for axes in contracted), ((0,), (0,))
-    return [lax.dot_general(a[None], b[None], numbers, op.params["precision"], dtype)[0]]
+    of_a, of_b = ([axis + 1 for axis in axes] for axes in contracted)
+    return [lax.dot_general(a[None], b[None], ((of_a, of_b), ([0], [0])), op.params["precision"], dtype)[0]]
 
 
 def _max_pool(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
