@@ -27,7 +27,7 @@ test: $(VENV)/dev.installed
 
 # Every case of every sweep. It is meant for a machine with a GPU and many cores.
 test-long: $(VENV)/dev.installed
-	JCONV_LONG_TESTS=1 $(PYTEST) -m "not pretrained"
+	JCONV_LONG_TESTS=1 JCONV_OPTIMISED_TESTS=1 $(PYTEST) -m "not pretrained"
 
 # Each test file as a program of its own. With TEST_TOTAL_SHARDS=n TEST_SHARD_INDEX=0, every nth test of it.
 test-alone: $(VENV)/dev.installed

@@ -1,8 +1,19 @@
+import os
+
 import jax
-import pytest
+
+import tests
 
 # These are about what XLA makes of the algorithms, where it has been wrong only with its optimisations on.
-FULLY_OPTIMISED = ("portable_test.py", "conv_test.py", "general_test.py", "quantized_test.py", "shipping_test.py")
+OPTIMISED = (
+    "algorithms/meaning_test.py",
+    "algorithms/portable_test.py",
+    "ops/conv_test.py",
+    "ops/general_test.py",
+    "ops/quantized_test.py",
+    "planning/shipping_test.py::ExportTest",
+    "transforms/statistics_test.py",
+)
 
 # These lean on what differs between versions of JAX, as do the tests that carry the mark `every_jax` themselves.
 EVERY_JAX = (
@@ -24,15 +35,12 @@ EVERY_JAX = (
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.removeprefix("tests/").startswith(EVERY_JAX):
-        item.add_marker("every_jax")
+    for mark, prefixes in ("optimised", OPTIMISED), ("every_jax", EVERY_JAX):
+        if item.nodeid.removeprefix("tests/").startswith(prefixes):
+            item.add_marker(mark)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compiles(request):
-    """The tests compile thousands of tiny programs, and on a CPU LLVM's optimiser would take a third of their time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    quick = jax.default_backend() == "cpu" and request.path.name not in FULLY_OPTIMISED
-    jax.config.update("jax_disable_most_optimizations", before or quick)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+def pytest_configure():
+    if not tests.OPTIMISED and jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.

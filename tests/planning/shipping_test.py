@@ -18,7 +18,7 @@ SMALL = cases.depthwise((4, 14, 14, 64), (3, 3), padding="SAME", dtype="float16"
 LARGE = cases.depthwise((4, 14, 14, 8), (13, 13), padding="SAME", dtype="float16")
 DENSE = cases.Case((4, 7, 6, 3), (3, 2), 4, stride=2)
 KERNELS = {"pallas_rows": SMALL, "pallas_banded": LARGE}
-PORTABLE = [name for name in algorithms.NAMES if name not in KERNELS]
+PORTABLE = [name for name in algorithms.NAMES if not algorithms.load(name).TRAITS.opaque]
 
 LOADER = """
 import json, pathlib, sys

@@ -28,8 +28,8 @@ class CoverageTest(parameterized.TestCase):
         with mock.patch.object(compile_kernels, "compile_sample", assemble):
             self.assertLen(compile_kernels.faults("pallas_rows", sample, "sm_100"), count)
 
-    @parameterized.parameters(*conftest.EVERY_JAX)
-    def test_the_tests_for_every_jax_exist(self, name):
+    @parameterized.parameters(*conftest.EVERY_JAX, *conftest.OPTIMISED)
+    def test_the_tests_that_are_marked_by_name_exist(self, name):
         path, _, test_class = name.partition("::")
         self.assertIn(f"class {test_class}", (ROOT / "tests" / path).read_text(encoding="utf-8"))
 

@@ -138,7 +138,7 @@ class PatternTest(FusionTestCase):
                 arrays["x"] = jax.device_put(arrays["x"], P("data"))
             return fused(jconv.accelerate(in_both_spellings(name)), arrays)
 
-        spellings._templates.cache_clear()
+        spellings._traced_templates.cache_clear()
         with first():
             found("silu")  # This traces what all the others are compared with too.
         for later, setting in SETTINGS.items():
@@ -221,7 +221,7 @@ class PatternTest(FusionTestCase):
         ("a full_precision region", "prologue", "pinned"),
         ("a second bias", "epilogue", "one bias"),
         ("a reshape after the bias", "epilogue", "XLA fuses them for nothing"),
-        ("a dense layer", "epilogue", "only depthwise layers"),
+        ("a dense layer", "epilogue", "no kernel for this card gains"),
     )
     def test_explain_gives_the_reason_for_a_miss(self, name, pattern, reason):
         fast = jconv.accelerate(unpacked(PATTERNS[name][0]))
