@@ -65,7 +65,7 @@ def _cancels(reference: Reference, errors: np.ndarray) -> np.ndarray:
     is_gradient = reference.checked.is_gradient
     is_vector = np.array([want.squeeze().ndim <= 1 for want in reference.want])
     usual = np.median(errors[is_gradient]) if is_gradient.any() else 0
-    return is_gradient & (errors > _CANCELS * np.where(is_vector, min(usual, 1 / _CANCELS), 1))
+    return is_gradient & (errors > np.where(is_vector, min(_CANCELS * usual, _MOST / 2), _CANCELS))
 
 
 def _depth(program: Program) -> int:

@@ -27,7 +27,7 @@ from precision.check.scaling import Outcome
 from precision.check.simulation import EFFECTS, PHASES, Effect, Phase
 from precision.check.verdict import Verdict
 
-_MOST_CULPRITS = 8
+_MOST_CULPRITS, _MOST_CASTS = 8, 4
 
 
 class _Culprit(NamedTuple):
@@ -107,12 +107,18 @@ class Blame:
         return stretch
 
     def origin(self) -> str | None:
-        """Where the rounding is that accounts for most of the error, if it is in one place."""
-        before = excess(self._outcome(self.pinned).errors, self._limits)
-        if site := self.pin_the_worst(by_hand=True):
+        """Where the rounding is that accounts for most of the error, if it is in one place.
+
+        A product that is cast by hand is rounded in several: at each operand's cast, and at its result.
+        """
+        before, places = excess(self._outcome(self.pinned).errors, self._limits), dict[str, str]()
+        for _ in range(_MOST_CASTS if self._by_hand else 1):
+            if not (site := self.pin_the_worst(by_hand=True)):
+                break
             self.pinned += [other for other in self._live(self.pinned) if self._place(other) == self._place(site)]
+            places.setdefault(site.source, faults.place(*self._place(site)))
             if 2 * excess(self._outcome(self.pinned).errors, self._limits) <= before:
-                return faults.place(*self._place(site))
+                return " and ".join(places.values())
         return None
 
     def needed(self) -> list[Op]:

@@ -59,10 +59,13 @@ class Yardstick:
         return max(of_mask, _ratio(distance(got[~self.masked], want[~self.masked]), self.size))
 
 
-def yardstick(want: np.ndarray, rounded: np.ndarray | None, infinities: Sequence[float]) -> Yardstick:
+def yardstick(
+    want: np.ndarray, rounded: np.ndarray | None, bare: np.ndarray | None, infinities: Sequence[float]
+) -> Yardstick:
     """Finds the masks in an output, which would hide its error: `infinities`, and large entries that rounding spares.
 
-    `rounded` is the leaf from a run with some rounding, or None for a leaf that can hold no mask.
+    `rounded` is the leaf from a run with some rounding, or None for a leaf that can hold no mask. `bare` is from
+    a run in which every product is zero, if there was one: what is added to a mask may move too much for `rounded`.
     """
     if not np.issubdtype(want.dtype, np.inexact):
         return Yardstick(1.0)
@@ -71,6 +74,8 @@ def yardstick(want: np.ndarray, rounded: np.ndarray | None, infinities: Sequence
     masked, sizes = np.isin(want, infinities), np.abs(want)
     with np.errstate(invalid="ignore", over="ignore"):
         still = np.abs(rounded - want) <= np.where(sizes >= _LEAST_ADDED_MASK, _STILL * sizes, 0)
+        if bare is not None:
+            still |= (sizes >= _LEAST_ADDED_MASK) & (_MASK_RATIO * np.abs(bare - want) < sizes)
     if (others := want[~still & ~masked]).size:
         masked |= still & (sizes > _MASK_RATIO * norm(others) / math.sqrt(others.size))
     return Yardstick(norm(want[~masked]), masked) if masked.any() else Yardstick(norm(want))

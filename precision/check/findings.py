@@ -60,11 +60,11 @@ def _passed(verdict: Verdict) -> Findings:
     if verdict.held_errors is not None:
         arithmetic = np.minimum(errors, verdict.held_errors)
         headline = f"OK: every leaf agrees with float32 but for near ties, in {_setting(verdict)}."
-        floats = reference.checked.is_float
+        floats = verdict.held_errors[reference.checked.is_float]
+        usual = f"the median leaf is off by {np.median(floats):.2%}" if floats.size else "the results agree"
         notes.append(
             "Rounding decides some near ties the other way, as at a ReLU's corner or in an argmax. With those held as "
-            f"in float32, no leaf is off by more than {verdict.held_errors.max(where=floats, initial=0):.2%}, and the "
-            "real run is no further off than they explain."
+            f"in float32, {usual}, and the real run is no further off than they explain."
         )
     if wide := int((arithmetic > reference.tolerances).sum()):
         times = "twice" if reference.coarseness.max() == 1 else "what three bits fewer make of twice"

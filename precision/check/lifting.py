@@ -20,6 +20,7 @@ from precision.policy import LISTS, PRODUCTS, Policy
 
 HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 _FLOAT32 = np.dtype(np.float32)
+_HALF_PRESETS = dict(zip(("F16_F16_F16", "BF16_BF16_BF16", "F16_F16_F32", "BF16_BF16_F32"), 2 * HALVES))
 _NEED_THEIR_DTYPE = {"bitcast_convert_type", "nextafter", "rng_uniform"}
 
 
@@ -79,11 +80,19 @@ def is_float(array: Any) -> bool:
     return not isinstance(array, jax.Ref) and jnp.issubdtype(getattr(array, "dtype", bool), jnp.floating)
 
 
+def multiplies_in(op: Op) -> np.dtype | None:
+    """The dtype that a product is told to round its operands to, by its spec or by the name of an algorithm."""
+    if "spec" in op.params:
+        return op.params["spec"].compute_dtype
+    preset = op.params.get("precision")
+    return _HALF_PRESETS.get(preset.name) if isinstance(preset, jax.lax.DotAlgorithmPreset) else None
+
+
 def halves_made(op: Op) -> set[np.dtype]:
     """The half dtypes that `op` computes in or gives."""
-    computed = [op.params["spec"].compute_dtype] if op.name in PRODUCTS and "spec" in op.params else []
+    computed = [multiplies_in(op)] if op.name in PRODUCTS else []
     given = [value.aval.dtype for value in op.outputs if is_half(value.aval)]
-    return {*given, *(dtype for dtype in computed if dtype in HALVES)}
+    return {*given, *(dtype for dtype in computed if dtype is not None and dtype in HALVES)}
 
 
 def halves_used(op: Op) -> set[np.dtype]:

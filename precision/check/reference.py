@@ -109,7 +109,7 @@ class Reference:
     def _run(
         self, tf32: bool = False, grid: float = 1, factor: float = 1, radius: float = 0, scale: float = 1
     ) -> tuple[list[np.ndarray], Tape]:
-        options = self._tape, self._corners.radii(radius), tf32, np.float32(grid), np.float32(factor)
+        options = self._tape, list(self._corners.radii(radius)), tf32, np.float32(grid), np.float32(factor)
         results, tape = self._compiled([*self.checked.inputs, np.float32(scale)], *options)
         return self.checked.fetch(results, scale), tape
 
@@ -123,10 +123,13 @@ class Reference:
         # TF32 alone is exact for small integers.
         has_entries = (may_mask & checked.is_float & [want.size > 1 for want in self.want]).any()
         rounded = self._run(tf32=True, factor=1 + 2**-11)[0] if has_entries else in_tf32
+        # With no product, an added mask is all that is left. A loop might then never end.
+        can_zero = has_entries and all(op.name != "while" for op in checked.plain.walk())
+        bare = self._run(factor=0)[0] if can_zero else rounded
         infinities = [-np.inf, np.inf] if self._is_given_infinity() else [-np.inf]
         self._yardsticks = [
-            comparing.yardstick(want, other if can else None, infinities)
-            for want, other, can in zip(self.want, rounded, may_mask)
+            comparing.yardstick(want, other if can else None, rest if can_zero else None, infinities)
+            for want, other, rest, can in zip(self.want, rounded, bare, may_mask)
         ]
         self.nonfinite = not np.isfinite(self.sizes).all()
         wholes = comparing.wholes(self.sizes, checked.is_gradient, checked.is_float)
@@ -171,7 +174,7 @@ class _Float32(Holder):
     `options` are `_disturbed`'s, for the operands of each product.
     """
 
-    def __init__(self, corners: Corners, tape: Tape, radii: jax.Array, *options: jax.Array) -> None:
+    def __init__(self, corners: Corners, tape: Tape, radii: Any, *options: jax.Array) -> None:
         super().__init__(corners, tape, radii)
         self._options = options
 

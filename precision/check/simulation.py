@@ -22,7 +22,7 @@ from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
 from precision.check.checked_call import CheckedCall, jit_for_a_few_runs
 from precision.check.corners import Corners, Holder, Tape
-from precision.check.lifting import as_written, can_lift, halves_used, has_half, is_float, is_half
+from precision.check.lifting import as_written, can_lift, halves_used, has_half, is_float, is_half, multiplies_in
 from precision.policy import PRODUCTS, Policy
 
 Phase = Literal["forward", "backward"]
@@ -125,7 +125,8 @@ class Simulation:
         return np.zeros((len(self.switches), 4), np.float32)
 
     def _run(self, tape: Tape, radii: np.ndarray, setting: np.ndarray, scale: float) -> tuple[list[Any], Tape]:
-        return self._compiled([*self.checked.inputs, np.float32(scale)], tape, radii, setting)
+        # With an argument for each row, like layers have the same kernels, and XLA compiles those once.
+        return self._compiled([*self.checked.inputs, np.float32(scale)], tape, list(radii), list(setting))
 
 
 class _Tagger(Caster):
@@ -186,14 +187,15 @@ class _Simulator(Holder):
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op not in self._rows or op.name in _EXACT:
             return super().compute(op, args)
+        setting = self._setting[self._rows[op]]
         if not can_lift(op) and self._sites[op] not in self._by_hand:
             # A primitive of the user's that the policy lists. What half does to it is known only by running it so.
-            is_on = self._setting[self._rows[op], EFFECTS.index("rounding")] != 0
+            is_on = setting[EFFECTS.index("rounding")] != 0
             return [jnp.where(is_on, *both) for both in zip(super().compute(op, args), op.bind(args))]
-        rounded = functools.partial(_rounded, setting=self._setting, row=self._rows[op])
+        rounded = functools.partial(_rounded, setting=setting)
         dtypes = [value.aval.dtype if is_half(value.aval) else None for value in op.outputs]
         if op.name in PRODUCTS:
-            half = op.params["spec"].compute_dtype if "spec" in op.params else op.inputs[0].aval.dtype
+            half = multiplies_in(op) or op.inputs[0].aval.dtype
             if half in halves_used(op):
                 args = [rounded(arg, dtype=half, is_operand=True) if is_float(arg) else arg for arg in args]
                 # cuDNN returns a dense filter gradient in half, whatever the filter's dtype.
@@ -201,14 +203,14 @@ class _Simulator(Holder):
                     dtypes = [half]
         results = super().compute(op, args)
         if op.name in _RUNNING_SUMS:
-            gain, (real,) = self._setting[self._rows[op], EFFECTS.index("rounding")], as_written(op, args)
+            gain, (real,) = setting[EFFECTS.index("rounding")], as_written(op, args)
             results = [results[0] + gain * jnp.nan_to_num(real - results[0], posinf=0, neginf=0)]
         return [y if dtype is None else rounded(y, dtype=dtype) for y, dtype in zip(results, dtypes)]
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "is_operand"))
-def _rounded(x: jax.Array, setting: jax.Array, row: int, dtype: np.dtype, is_operand: bool = False) -> jax.Array:
-    overflow, underflow, *gains = lax.dynamic_index_in_dim(setting, row, keepdims=False, allow_negative_indices=False)
+def _rounded(x: jax.Array, setting: jax.Array, dtype: np.dtype, is_operand: bool = False) -> jax.Array:
+    overflow, underflow, *gains = (setting[i] for i in range(len(setting)))
     half, size = jnp.finfo(dtype), jnp.abs(x)
     y = jnp.where(size < 1e38, x + gains[is_operand] * (lax.reduce_precision(x, 8, half.nmant) - x), x)
     if dtype == jnp.bfloat16:

@@ -19,7 +19,7 @@ import jconv
 import precision
 from precision.check import verdict
 from tests.cases import sample
-from tests.transforms.programs import WRAPPERS, normal
+from tests.transforms.programs import WRAPPERS, normal, relative_error
 
 I = np.eye(2, dtype=np.float32)  # noqa: E741
 
@@ -56,12 +56,12 @@ class TiesTest(parameterized.TestCase):
         self.assertLess(report.leaves[-1].held_error, 2e-3)
         self.assertIn("but for near ties", text(report))
 
-    @parameterized.parameters("pool", *sample([name for name in CORNERS if name != "pool"], 1))
+    @parameterized.parameters(["pool", *sample([name for name in CORNERS if name != "pool"], 0)])
     def test_a_near_tie_is_no_fault(self, name):
         self.assert_passes_by_its_ties(precision.verify(lambda w, x: CORNERS[name](x @ w).sum(), *tied()))
 
-    @pytest.mark.every_jax
     @parameterized.parameters("scan", "shard_map", *sample(["cond", "checkpoint", "placing_jit", "custom_vjp"], 0))
+    @pytest.mark.every_jax
     def test_a_near_tie_is_held_inside(self, name):
         layer = WRAPPERS[name](lambda x, w: jax.nn.relu(x @ w))
         self.assert_passes_by_its_ties(precision.verify(lambda w, x: layer(x, w).sum(), *tied()))
@@ -102,7 +102,8 @@ class TiesTest(parameterized.TestCase):
         self.assertEqual((report.faults[0].op, report.faults[0].source), ("my_kernel", line_of(f)))
 
     def test_an_error_within_twice_tf32s_passes_unless_less_is_asked(self):
-        check = functools.partial(precision.verify, lambda w, x: jnp.sin(10 * x @ w), normal(0, 8, 8), normal(1, 64, 8))
+        f = lambda w, x: jnp.sin(10 * x @ w)
+        check = functools.partial(precision.verify, f, normal(0, 8, 8), normal(1, 64, 8), argnums=None)
         report = check()
         report.raise_if_failed()
         self.assertGreater(report.leaves[0].error, 2e-3)
@@ -120,7 +121,7 @@ class TiesTest(parameterized.TestCase):
 
 class IntegersTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        ("all", [30001, 30003], lambda y: y.astype(jnp.int32)),
+        *sample([("all", [30001, 30003], lambda y: y.astype(jnp.int32))], 0),
         ("one_of_many", [*range(999), 2049], lambda y: y.astype(jnp.int32)),
         ("booleans", [30001, 30003], lambda y: y - 30000 > 2),
     )
@@ -146,10 +147,10 @@ class IntegersTest(parameterized.TestCase):
     def test_near_ties_pass_and_their_share_is_shown(self, dtype):
         def f(w, x):
             logits = x @ w
-            return jax.nn.logsumexp(logits, -1).mean(), (logits.argmax(-1), logits[:, 0] > 0)
+            return logits, (logits.argmax(-1), logits[:, 0] > 0)
 
         args = normal(0, 16, 10) / 4, normal(1, 8192, 16)
-        report = precision.verify(f, *args, has_aux=True, dtype=dtype)
+        report = precision.verify(f, *args, has_aux=True, dtype=dtype, argnums=None)
         report.raise_if_failed()
         strict = jax.jit(precision.autocast(f, dtype=dtype), compiler_options=verdict.STRICT)
         flips = int((strict(*args)[1][0] != f(*args)[1][0]).sum())
@@ -157,6 +158,7 @@ class IntegersTest(parameterized.TestCase):
         self.assertEqual(report.leaves[1].error, flips / 8192)
         self.assertIn(f"In aux/0, {flips} of 8192 entries differ ({flips / 8192:.2%}), all near ties", text(report))
 
+    @pytest.mark.long
     def test_a_long_ranking_shows_nothing_and_the_advice_says_why(self):
         w, x = np.ones(2, np.float32), normal(0, 64, 2) / 2e3 + 1
         report = precision.verify(lambda w, x: jnp.argsort(x @ w), w, x, argnums=None)
@@ -174,13 +176,13 @@ MASKINGS = {
 
 
 class MasksTest(parameterized.TestCase):
-    @parameterized.parameters(sample(list(MASKINGS), 3))
+    @parameterized.parameters(sample(list(MASKINGS), 2))
     def test_hide_no_error(self, name):
         f = lambda w, x: MASKINGS[name]((x @ w) * 1e4 * 1e3)
         report = precision.verify(f, normal(0, 8, 8) * 1e-4, normal(1, 16, 8) * 1e-3, argnums=None)
         self.assertEqual(report.faults[0].kind, "underflow", report)
 
-    @parameterized.parameters(sample(list(MASKINGS), 2))
+    @parameterized.parameters(sample(list(MASKINGS), 1))
     def test_cause_none(self, name):
         def f(w, x):
             masked = MASKINGS[name](x @ w)
@@ -188,6 +190,14 @@ class MasksTest(parameterized.TestCase):
 
         report = precision.verify(f, normal(0, 8, 8), normal(1, 16, 8), argnums=None, dtype=jnp.bfloat16)
         report.raise_if_failed()
+
+    def test_an_added_mask_hides_no_error_although_rounding_moves_it(self):
+        f = lambda w, x: jnp.sin(30 * (x @ w)) + np.where(MASK, 0, -100).astype(np.float32)
+        args = normal(0, 8, 8) / 3, normal(1, 16, 8)
+        report = precision.verify(f, *args, argnums=None, dtype=jnp.bfloat16)
+        strict = jax.jit(precision.autocast(f, dtype=jnp.bfloat16), compiler_options=verdict.STRICT)
+        self.assertFalse(report.ok)
+        self.assertAlmostEqual(report.leaves[0].error, relative_error(strict(*args)[:, MASK], f(*args)[:, MASK]), 2)
 
     def test_an_infinite_scalar_may_stand_beside_the_loss_but_not_be_it(self):
         self.assertTrue(precision.verify(lambda w, x: (x @ w, jnp.inf), *tied(), has_aux=True, argnums=None))
@@ -225,13 +235,26 @@ class ByHandTest(parameterized.TestCase):
 
     def test_search_says_that_no_pin_helps(self):
         with self.assertRaisesRegex(ValueError, "no policy can pass: .*ByHand/Conv_0.*own cast"):
-            precision.search(ByHand(1000).apply, *self.arguments(), progress=False)
+            precision.search(ByHand(1000).apply, *self.arguments(), argnums=None, progress=False)
 
     @parameterized.parameters(sample(["float16", "bfloat16"], 1))
     def test_a_sound_model_passes(self, dtype):
         report = precision.verify(ByHand(1, dtype).apply, *self.arguments())
         report.raise_if_failed()
         self.assertEqual((report.dtype, report.scale > 1), (dtype, dtype == "float16"))
+
+    def test_a_product_that_names_a_half_algorithm_is_blamed(self):
+        f = lambda w, x: jnp.dot(x, w, precision="F16_F16_F16")
+        (fault,) = precision.verify(f, 300 * I, 1e5 * I, argnums=None).faults
+        self.assertEqual((fault.kind, fault.op, fault.pin), ("overflow", "dot_general", None))
+
+    def test_the_advice_names_casts_that_tf32_would_round_as_badly(self):
+        def f(w, x):
+            h = x.astype(jnp.float16) @ w.astype(jnp.float16)  # fault
+            return jnp.sin(1000 * h.astype(jnp.float32))
+
+        report = precision.verify(f, normal(0, 8, 8) / 3, normal(1, 16, 8), argnums=None)
+        self.assertRegex(text(report), f"^NOT SHOWN.*the rounding at verdict_test.py:{line_of(f).split(':')[-1]}")
 
     def test_a_cast_that_overflows_is_blamed(self):
         def f(w, x):
@@ -259,7 +282,7 @@ class ByHandTest(parameterized.TestCase):
         self.assertEqual(report.scale, 2**15)
 
     @parameterized.named_parameters(
-        ("a_cast", lambda dy: dy.astype("float16"), False), ("a_product", lambda dy: dy @ I, True)
+        sample([("a_cast", lambda dy: dy.astype("float16"), False), ("a_product", lambda dy: dy @ I, True)], 1)
     )
     def test_half_in_a_backward_rule_alone_is_blamed(self, in_half, has_pin):
         def f(w, x):
@@ -307,6 +330,7 @@ class LossScaleTest(parameterized.TestCase):
         self.assertRegex(fault.remedy, r"clip_to_one at verdict_test.py:\d+, is not linear.*loss scale of 2\*\*15")
         self.assertAlmostEqual(report.leaves[1].error, 1 - 64 / 2**15, places=4)
 
+    @pytest.mark.long
     def test_no_policy_passes_but_a_run_without_a_scale_does(self):
         args = normal(0, 8, 8), normal(1, 16, 8)
         with self.assertRaisesRegex(ValueError, "no policy can pass.*clip_to_one"):
@@ -337,6 +361,7 @@ class BlameTest(absltest.TestCase):
         self.assertEqual([fault.layer for fault in report.faults][:1], ["params/neck"])
         self.assertIn("in params/neck", text(report).partition(". In")[0])
 
+    @pytest.mark.long
     def test_search_says_at_once_that_float32_misses_the_tolerance(self):
         f = lambda w, x: lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=4)
         with jconv.options(algorithm="fft"), self.assertRaisesRegex(ValueError, "not even float32 passes"):
