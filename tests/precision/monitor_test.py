@@ -57,8 +57,8 @@ class HealthTest(parameterized.TestCase):
             pinned = precision.Monitor(two_layers, policy=precision.Policy(keep="*"))(0, None, *args)
         self.assertEqual((pinned.headroom, str(pinned)), (np.inf, "Step 0: no op is in half."))
 
-    @pytest.mark.every_jax
     @parameterized.parameters("scan", "while", "cond", "shard_map", "custom_vjp")
+    @pytest.mark.every_jax
     def test_sees_inside(self, name):
         layer = WRAPPERS[name](lambda x, w: x @ w)
         found = precision.Monitor(lambda w, x: layer(x, w).sum())(0, None, 2 * I, X)

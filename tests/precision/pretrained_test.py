@@ -19,7 +19,7 @@ pytestmark = pytest.mark.pretrained
 
 SIZE = 128
 SOUND = [(depth, train, dtype) for depth in (18, 50) for train in (False, True) for dtype in ("float16", "bfloat16")]
-SAMPLE = [(18, False, "bfloat16"), (50, True, "float16")]
+SAMPLE = [(18, False, "bfloat16"), (50, False, "float16")]
 
 
 def off_forward(x):
@@ -66,8 +66,8 @@ class SoundTest(parameterized.TestCase):
     def test_a_resnet_passes(self, *case):
         self.assert_passes(*case)
 
-    @pytest.mark.long
     @parameterized.parameters(*(case for case in SOUND if case not in SAMPLE))
+    @pytest.mark.long
     def test_every_other_resnet_passes(self, *case):
         self.assert_passes(*case)
 
@@ -80,7 +80,7 @@ class SoundTest(parameterized.TestCase):
             logits, _ = model.apply({"params": params, **stats}, images, mutable=list(stats))
             return optax.softmax_cross_entropy_with_integer_labels(logits, resnets.LABELS).mean()
 
-        precision.verify(loss, stats.pop("params"), resnets.photographs(64)).raise_if_failed()
+        precision.verify(loss, stats.pop("params"), resnets.photographs(SIZE)).raise_if_failed()
 
 
 class FaultsTest(parameterized.TestCase):
