@@ -59,6 +59,12 @@ def with_time(time_us):
     return edited(timings=[{"algorithm": "xla", "config": None, "time_us": time_us}])
 
 
+def upgraded_from(entry):
+    """The libraries that it was written with, and this jconv."""
+    libraries = entry["key"]["versions"] | {"jconv": jconv.__version__}
+    return mock.patch.object(versions, "of_libraries", return_value=libraries)
+
+
 class ReleasedEntriesTest(parameterized.TestCase):
     """jconv 0.1.0 wrote these for an H100. Their times are made up, so that the third tiling of each layer wins."""
 
@@ -70,7 +76,7 @@ class ReleasedEntriesTest(parameterized.TestCase):
         self.enter_context(
             mock.patch.object(Device, "of", return_value=Device("cuda", "NVIDIA H100 80GB HBM3", (9, 0)))
         )
-        self.enter_context(mock.patch.object(versions, "of_libraries", return_value=entries[0]["key"]["versions"]))
+        self.enter_context(upgraded_from(entries[0]))
         steps = dict(input_scale=np.ones(64), input_bias=np.ones(64), input_activation="relu6") if is_fused else {}
 
         def passes(x, w, vectors):
@@ -110,6 +116,8 @@ class CacheTest(fakes.FakeKernelTestCase):
         with jconv.options(cache_dir=shutil.copytree(self.folder, self.new_folder() / "copy")):
             self.assertEqual(self.forward_plan().config, Tile(2))
             with mock.patch.object(versions, "__version__", "99.0"):
+                self.assertEqual(self.forward_plan().config, Tile(2))
+            with mock.patch.object(jax, "__version__", "99.0"):
                 self.assertEqual(self.forward_plan().config, Tile(1))
             with mock.patch.object(Device, "of", return_value=Device("cpu", "another")):
                 self.assertEqual(self.forward_plan().config, Tile(1))
@@ -118,8 +126,7 @@ class CacheTest(fakes.FakeKernelTestCase):
 
     def test_the_sample_of_format_1_is_still_read(self):
         (path,) = SAMPLES.iterdir()
-        written_with = json.loads(path.read_text())["key"]["versions"]
-        with jconv.options(cache_dir=SAMPLES), mock.patch.object(versions, "of_libraries", return_value=written_with):
+        with jconv.options(cache_dir=SAMPLES), upgraded_from(json.loads(path.read_text())):
             self.assertEqual(self.forward_plan().reason, "tuned: 50.0 µs")
             self.assertEqual(self.forward_plan().config, Tile(2))
 

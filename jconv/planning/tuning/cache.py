@@ -84,4 +84,6 @@ def _decode_with_defaults(problem: Problem, records: Any) -> Timings:
     return found
 
 
-_ENTRIES = entries.Entries(FORMAT, "", "timings", encode, _decode_with_defaults, replaced_by="jconv.tune")
+_ENTRIES = entries.Entries(
+    FORMAT, "", "timings", encode, _decode_with_defaults, replaced_by="jconv.tune", since="0.1.0"
+)

@@ -27,15 +27,15 @@ def folder(options: Options) -> pathlib.Path:
     return pathlib.Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual or "~/.cache"), "jconv")
 
 
-def key(problem: Problem) -> dict[str, Any]:
-    """All that a record depends on, as JSON holds it."""
+def key(problem: Problem, release: str | None = None) -> dict[str, Any]:
+    """All that a record depends on, as JSON holds it. `release` stands in for jconv's own version."""
     work = dataclasses.asdict(problem.work)
     described = {
         "results": dict(zip(problem.work.passes, problem.out_dtypes)),
         "convolution": work.pop("spec") | {"precision": problem.spec.precision.name},
         "options": {name: getattr(problem, name) for name in ("half_sums", "deterministic", "interpret")},
         "device": dataclasses.asdict(problem.device),
-        "versions": versions.of_libraries(problem.device.platform),
+        "versions": versions.of_libraries(problem.device.platform) | ({"jconv": release} if release else {}),
     } | ({"fusion": work} if problem.work.is_fused else {})
     return json.loads(json.dumps(described, default=lambda v: v.item() if hasattr(v, "item") else str(v)))
 
@@ -50,9 +50,10 @@ class Entries:
     encode: Callable[[Records], Any]
     decode: Callable[[Problem, Any], Records]
     replaced_by: str  # What mends a damaged one.
+    since: str | None = None  # The first release whose records still hold. Without it, each release has its own.
 
     def path(self, problem: Problem, options: Options) -> pathlib.Path:
-        digest = hashlib.sha256(json.dumps(key(problem), sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(key(problem, self.since), sort_keys=True).encode()).hexdigest()
         return folder(options) / self.subfolder / f"v{self.format}-{digest[:32]}.json"
 
     def read(self, problem: Problem, options: Options) -> Records:
@@ -62,7 +63,7 @@ class Entries:
             entry = json.loads(path.read_bytes())
             if entry["format"] != self.format:
                 raise ValueError(f"it has format {entry['format']!r}, and this jconv reads format {self.format}")
-            if entry["key"] != key(problem):
+            if entry["key"] != key(problem, self.since):
                 raise ValueError("it describes another problem")
             return self.decode(problem, entry[self.field])
         except (FileNotFoundError, NotADirectoryError):
@@ -77,7 +78,7 @@ class Entries:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with _sole_writer(path.parent):
-                entry = {"format": self.format, "key": key(problem), self.field: self.encode(merged())}
+                entry = {"format": self.format, "key": key(problem, self.since), self.field: self.encode(merged())}
                 store.write_whole(path, f"{json.dumps(entry, indent=1)}\n".encode())
             _unwritten.pop(path, None)
         except OSError as error:
