@@ -19,7 +19,7 @@ pytestmark = pytest.mark.pretrained
 
 SIZE = 128
 SOUND = [(depth, train, dtype) for depth in (18, 50) for train in (False, True) for dtype in ("float16", "bfloat16")]
-SAMPLE = [(18, False, "bfloat16"), (50, False, "float16")]
+SAMPLE = [(50, False, "float16")]
 
 
 def off_forward(x):
@@ -62,7 +62,7 @@ class SoundTest(parameterized.TestCase):
         report.raise_if_failed()
         self.assertRegex(" ".join(str(report).split()), "^OK.*but for near ties.*With those held")
 
-    @parameterized.parameters(*SAMPLE)
+    @parameterized.parameters(SAMPLE)
     def test_a_resnet_passes(self, *case):
         self.assert_passes(*case)
 
@@ -101,6 +101,10 @@ class FaultsTest(parameterized.TestCase):
         self.assert_a_layer_fails(18, False, "layer3.1.conv1")
 
     def test_a_gradient_that_is_off(self):
+        self.assert_its_gradient_fails(18, False, "layer2.0.conv2")
+
+    @pytest.mark.long
+    def test_a_gradient_that_is_off_in_training_mode(self):
         self.assert_its_gradient_fails(18, True, "layer2.0.conv2")
 
     @pytest.mark.long
