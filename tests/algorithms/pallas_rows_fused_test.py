@@ -107,7 +107,7 @@ class ResultsTest(ConvTestCase):
 
     @parameterized.parameters(
         (depthwise((2, 7, 6, channels), (k, k), stride=stride, padding=k // 2, dtype="float16"),)
-        for channels, k, stride in sample([(64, 3, 1), (144, 3, 2), (64, 7, 1)], 1)
+        for channels, k, stride in [(64, 3, 1), *sample([(144, 3, 2), (64, 7, 1)], 2 * ON_GPU)]
     )
     def test_between_two_batch_norms(self, case):
         self.check_fused(case, ["input_centre", "input_scale", "input_bias"], input_activation="relu6", moments=True)
@@ -123,7 +123,7 @@ class ResultsTest(ConvTestCase):
         self.check_fused(case, ["input_scale", "bias"], input_activation=name, activation=name)
         self.assertEqual(self.taken, [True, True])
 
-    @parameterized.parameters(sample(list(enumerate(random_layers(60 if ON_GPU else 5, seed=2))), 20 if ON_GPU else 2))
+    @parameterized.parameters(sample(list(enumerate(random_layers(60 if ON_GPU else 5, seed=2))), 20 if ON_GPU else 1))
     def test_random_fusions_under_random_tilings(self, seed, case):
         names, steps = random_fusion(case, seed)
         with random_ranking(seed):

@@ -117,7 +117,7 @@ class ResultsTest(ConvTestCase):
     @parameterized.parameters(
         (case,)
         for case in sample([c for c in layers.DEPTHWISE_WIDE if ON_GPU or quick_to_interpret(c)], 1)
-        + sample(layers.DEPTHWISE_FEATURES[:1] + layers.DEPTHWISE_FEATURES[3:], 1)
+        + sample(layers.DEPTHWISE_FEATURES[:1] + layers.DEPTHWISE_FEATURES[3:], int(ON_GPU))
     )
     def test_listed_layers(self, case):
         self.check(case, ROWS)

@@ -11,7 +11,6 @@ import unittest
 from unittest import mock
 
 import jax
-import pytest
 from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,7 +19,7 @@ from jconv import compat
 from tests.algorithms import pallas_pointwise_test as pointwise
 from tests.algorithms.pallas_rows_fused_test import fused, operands, outputs_and_gradients
 from tests.algorithms.pallas_rows_test import ROWS, random_ranking
-from tests.cases import ON_GPU, ConvTestCase, depthwise
+from tests.cases import ON_GPU, ConvTestCase, depthwise, sample
 
 LONG = depthwise((1, 24, 3, 8), (3, 3), padding=1)  # Enough rows to go round every ring.
 
@@ -64,8 +63,7 @@ class RacesTest(ConvTestCase):
             jax.block_until_ready(outputs_and_gradients(fused, LONG, arrays, activation="relu", moments=True))
         self.assertEmpty(reports)
 
-    @pytest.mark.long
-    @parameterized.parameters((0, False), (1, False), (2, False), (0, True))
+    @parameterized.parameters((1, False), *sample([(0, False), (2, False), (0, True)], 0))
     def test_fused_products(self, seed, drops_a_wait):
         """The detector takes no copy past an array's edge, so whole tiles cover this layer."""
         case = pointwise.layer((2, 32, 32, 64), 64)

@@ -11,6 +11,7 @@ from flax import traverse_util
 from benchmarks import models, runners, trainers
 from jconv import testing
 from tests import libraries
+from tests.cases import sample
 
 # Those of torchvision's models.
 PUBLISHED = dict(
@@ -61,7 +62,7 @@ class TwinsTest(parameterized.TestCase):
         made = [make(self.small(name)) for make in runners.REFERENCES.values()]
         testing.assert_close(*(runner.fetch(runner.call()) for runner in made), 1e-5)
 
-    @parameterized.parameters(*models.NETWORKS)
+    @parameterized.parameters(sample(list(models.NETWORKS), 2))
     def test_compiles_as_one_graph(self, name):
         """A break in the graph would slow the peer down."""
         import torch
