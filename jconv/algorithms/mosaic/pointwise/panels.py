@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jconv import compat
+
 Ref = Any
 Index = Any
 
@@ -38,7 +40,7 @@ def fetch(gmem: Ref, top: Index, left: Index, panels: Ref, arrived: Ref) -> None
 
 
 def read(panel: Ref) -> jax.Array:
-    return plgpu.load(panel, layout=_LAYOUT)
+    return plgpu.load(panel, *compat.WHOLE_LOAD, layout=_LAYOUT)
 
 
 def zeros(shape: tuple[int, int]) -> jax.Array:
@@ -49,7 +51,7 @@ def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, ...]) -> d
     """A panel's share of vectors with one number for each channel, as `Steps` takes them. They stay in the L1 cache."""
 
     def one(gmem: Ref) -> jax.Array:
-        row = plgpu.load(gmem.at[pl.ds(left, shape[1])], layout=_LAYOUT.reduce(0), optimized=False)
+        row = plgpu.load(gmem.at[pl.ds(left, shape[1])], *compat.WHOLE_LOAD, layout=_LAYOUT.reduce(0), optimized=False)
         return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, (1,)), _LAYOUT)
 
     return {(name, 0): one(gmem) for name, gmem in vectors.items()}
