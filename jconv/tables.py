@@ -11,6 +11,7 @@ Row = TypeVar("Row")
 
 WIDTH = 80
 MOST_ROWS = 40  # A longer table prints as a summary.
+_LONGEST_NAME, _ROOM_FOR_NAMES = 20, 40  # Columns of single words, such as ops' names, are not folded while they fit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +29,12 @@ class Table:
         grid = table.Table(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0)
         )
-        for name in self.header:
-            grid.add_column(text.Text(name), overflow="fold")
+        room = _ROOM_FOR_NAMES
+        for name, *cells in zip(self.header, *self.rows):
+            width = max(map(len, [name, *cells]))
+            is_a_name = width <= min(room, _LONGEST_NAME) and not any(" " in cell for cell in cells)
+            room -= width * is_a_name
+            grid.add_column(text.Text(name), overflow="fold", no_wrap=is_a_name)
         for row in self.rows:
             grid.add_row(*map(text.Text, row))
         parts = [text.Text(self.title) if self.title else None, grid if self.rows else None]

@@ -40,6 +40,12 @@ class TablesTest(absltest.TestCase):
     def test_a_summary_says_what_it_leaves_out(self):
         self.assertIn("leaves out 60", str(Things(("op", str(i)) for i in range(100))))
 
+    def test_a_long_path_is_folded_before_an_ops_name_is(self):
+        row = "conv_general_dilated", "layer/" * 12, "weights/" * 9, "pallas_pointwise", "a reason in many words " * 3
+        lines = repr(tables.Table(list("abcde"), [row])).splitlines()
+        self.assertContainsSubset({row[0], row[3]}, lines[2].split())
+        self.assertLessEqual(max(map(len, lines)), tables.WIDTH)
+
 
 if __name__ == "__main__":
     absltest.main()
