@@ -19,7 +19,7 @@ pytestmark = pytest.mark.pretrained
 
 SIZE = 128
 SOUND = [(depth, train, dtype) for depth in (18, 50) for train in (False, True) for dtype in ("float16", "bfloat16")]
-SAMPLE = [(50, False, "float16")]
+SAMPLE = [(18, True, "float16"), (50, False, "bfloat16")]
 
 
 def off_forward(x):
