@@ -269,7 +269,7 @@ class QuantizedConvTest(checks.VariantTestCase):
         self.assert_values(y.scale, scales)
 
     @parameterized.parameters(
-        cases.sample(cases.grid(batch=(16, 32), size=(6, 12, 24), stride=(1, 2), out=(32, 64)), 1)
+        cases.sample(cases.grid(batch=(16, 32), size=(6, 12, 24), stride=(1, 2), out=(32, 64)), 1, seed=11)
     )
     def test_per_sample_and_blocked(self, batch, size, stride, out):
         x = random_quantized((batch, size, size, 16), "int8", 1.1)

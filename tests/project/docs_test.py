@@ -182,9 +182,11 @@ class FilesTest(absltest.TestCase):
             cells = [cell for cell in json.loads(read(path))["cells"] if cell["cell_type"] == "code"]
             self.assertEqual([cell["execution_count"] for cell in cells], list(range(1, len(cells) + 1)), path.name)
             outputs = [output for cell in cells for output in cell["outputs"]]
-            self.assertEmpty([output for output in outputs if "data" not in output], path.name)  # Errors and warnings.
-            self.assertTrue(any(kind.startswith("image/") for output in outputs for kind in output["data"]), path.name)
-            text = [output["data"].get(kind) for output in outputs for kind in ("text/plain", "text/html")]
+            text = [output["text"] for output in outputs if output.get("name") == "stdout"]
+            shown = [output["data"] for output in outputs if "data" in output]
+            self.assertLen(outputs, len(text) + len(shown), path.name)  # Any other is an error or a warning.
+            self.assertTrue(any(kind.startswith("image/") for data in shown for kind in data), path.name)
+            text += [data.get(kind) for data in shown for kind in ("text/plain", "text/html")]
             self.assertNotRegex(str(text), r"/(tmp|home|root|Users|work)/", path.name)
 
     def test_every_test_file_is_a_program(self):
