@@ -49,7 +49,8 @@ def _refs(x, w):
 
 
 def _tokens(x, w):
-    through = lambda token, h: lax.optimization_barrier((lax.after_all(token), layer(h, w)))
+    barrier = lax.optimization_barrier if jax.__version_info__ >= (0, 11) else tuple  # 0.10's cannot lower a token.
+    through = lambda token, h: barrier((lax.after_all(token), layer(h, w)))
     return jax.checkpoint(through)(*through(lax.create_token(), x))[1]
 
 
