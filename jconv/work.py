@@ -1,11 +1,14 @@
 """The unit that is planned: named results from named operands. A bare pass is the simplest, and this the fullest:
 
-    z = conv(input_activation((x - input_centre) * input_scale + input_bias), w) + bias + residual
+    h = input_activation((x - input_centre) * input_scale + input_bias + input_residual) * input_factor
+    u = conv(h, w) + bias
+    z = u * gain + residual
     y = activation(z)
 
 Arrays go by those names. `sum` and `squares` are the sums of `y` and of its square in each channel, `gate` is what the
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
-only with `input_bias`, whose derivative serves for both.
+only with `input_bias`, whose derivative serves for both. Gradients that take `y`, `dsum` and `dsquares` add the
+moments' share to `dy`, which is a batch norm's correction.
 """
 
 from __future__ import annotations
@@ -22,14 +25,21 @@ from jconv.spec import ConvSpec, Pass
 
 Arrays = Mapping[str, jax.Array]
 
-ROLE_OF: dict[str, Role] = {"x": "x", "dx": "x", "w": "w", "dw": "w"}
-ROLE_OF |= dict.fromkeys(("y", "dy", "z", "gate", "residual"), "y")
+PROLOGUE = ("input_centre", "input_scale", "input_bias")
+BESIDE_X = ("input_residual", "input_factor")
+"""The prologue's operands: those with one number for each channel, and those shaped like `x`."""
+
+ROLE_OF: dict[str, Role] = {"w": "w", "dw": "w"}
+ROLE_OF |= {d + name: "x" for name in ("x", "h", *BESIDE_X) for d in ("", "d")}
+ROLE_OF |= dict.fromkeys(("y", "dy", "z", "u", "gate", "residual"), "y")
 """The full arrays, each with the shape of one of the convolution's three."""
 
-PROLOGUE = ("input_centre", "input_scale", "input_bias")
 CHANNELS_OF: dict[str, Role] = dict.fromkeys((*PROLOGUE, "dinput_scale", "dinput_bias"), "x")
-CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "sum", "squares"), "y")
+CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum", "dsquares"), "y")
 """The arrays with one number for each channel, of `x` or of `y`. They are in `spec.sum_dtype`."""
+
+DENSE_ONLY = frozenset([*BESIDE_X, "h", "dh", "gain", "dsum"])
+"""What no depthwise kernel reads or writes."""
 
 RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
 _OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("dx", "dw"): ("x", "w", "dy"), (): ()}
@@ -37,7 +47,7 @@ _OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("d
 
 def gradients_among(names: Collection[str]) -> tuple[Pass, ...]:
     """The passes that these derivatives go through."""
-    by_input = any(f"d{name}" in names for name in ("x", *PROLOGUE))
+    by_input = any(f"d{name}" in names for name in ("x", *PROLOGUE, *BESIDE_X))
     return ("input_grad",) * by_input + ("filter_grad",) * ("dw" in names)  # type: ignore[return-value]
 
 
@@ -75,7 +85,7 @@ class Work:
 
     @property
     def has_prologue(self) -> bool:
-        return self.input_activation is not None or any(name in self.operands for name in PROLOGUE)
+        return self.input_activation is not None or any(name in self.operands for name in (*PROLOGUE, *BESIDE_X))
 
     @property
     def gate(self) -> str:
@@ -86,8 +96,10 @@ class Work:
     def steps(self) -> list[str]:
         """What is computed, in a user's words."""
         given = lambda *names: [name for name in names if name in self.operands or f"d{name}" in self.results]
-        before = [*given("input_scale", "input_bias"), *filter(None, [self.input_activation])]
-        after = [*given("bias", "residual"), *filter(None, [self.activation]), *["moments"] * ("sum" in self.results)]
+        before = [*given("input_scale", "input_bias", "input_residual"), *filter(None, [self.input_activation])]
+        before += given("input_factor")
+        after = [*given("bias", "gain", "residual"), *filter(None, [self.activation])]
+        after += ["moments"] * ("sum" in self.results or "dsum" in self.operands)
         return [*before, "conv", *after]
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -110,13 +122,25 @@ class Work:
         x = x - self.spread(arrays["input_centre"], "x") if "input_centre" in arrays else x
         x = x * self.spread(arrays["input_scale"], "x") if "input_scale" in arrays else x
         x = x + self.spread(arrays["input_bias"], "x") if "input_bias" in arrays else x
-        return activations.resolve("input_activation", self.input_activation)(x).astype(self.spec.compute_dtype)
+        x = x + arrays["input_residual"].astype(x.dtype) if "input_residual" in arrays else x
+        h = activations.resolve("input_activation", self.input_activation)(x)
+        h = h * arrays["input_factor"].astype(h.dtype) if "input_factor" in arrays else h
+        return h.astype(self.spec.compute_dtype)
+
+    def dz(self, arrays: Arrays) -> jax.Array:
+        """The gradient by `z`, in `spec.sum_dtype`."""
+        dy = arrays["dy"].astype(self.spec.sum_dtype)
+        if "dsum" in arrays:
+            y = arrays["y"].astype(dy.dtype)
+            dy += self.spread(arrays["dsum"], "y") + y * self.spread(2 * arrays["dsquares"], "y")
+        return self.times_slope(dy, arrays)
 
     def times_slope(self, value: jax.Array, arrays: Arrays) -> jax.Array:
         """`value` times the slope of the activation."""
         if self.activation is None:
             return value
-        return jax.jvp(activations.NAMED[self.activation], [arrays["gate"].astype(value.dtype)], [value])[1]
+        activation = activations.resolve("activation", self.activation)
+        return jax.jvp(activation, [arrays["gate"].astype(value.dtype)], [value])[1]
 
     def spread(self, vector: jax.Array, role: Role) -> jax.Array:
         """One number for each channel, shaped to broadcast against `x` or `y`."""
@@ -127,12 +151,13 @@ class Work:
 
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
-        z = convolve({"x": self.prologue(arrays), "w": arrays["w"]})["y"].astype(wide)
-        z = z + self.spread(arrays["bias"], "y") if "bias" in arrays else z
+        h = self.prologue(arrays)
+        u = convolve({"x": h, "w": arrays["w"]})["y"].astype(wide)
+        u = u + self.spread(arrays["bias"], "y") if "bias" in arrays else u
+        z = u * self.spread(arrays["gain"], "y") if "gain" in arrays else u
         z = z + arrays["residual"].astype(wide) if "residual" in arrays else z
-        results = {"y": activations.resolve("activation", self.activation)(z).astype(narrow)}
-        if "z" in self.results:
-            results["z"] = z.astype(narrow)
+        results = {"h": h, "y": activations.resolve("activation", self.activation)(z).astype(narrow)}
+        results |= {name: array.astype(narrow) for name, array in (("z", z), ("u", u)) if name in self.results}
         if "sum" in self.results:
             # XLA merges two reductions only if they read the same array, and gives each its own view of a product.
             y = (jax.lax.optimization_barrier(results["y"]) if self.spec.is_plain_product else results["y"]).astype(
@@ -142,12 +167,13 @@ class Work:
         return results
 
     def _gradients(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
-        dz = self.times_slope(arrays["dy"].astype(self.spec.sum_dtype), arrays)
-        moving = {name: arrays[name] for name in ("x", *PROLOGUE) if f"d{name}" in self.results}
+        dz = self.dz(arrays)
+        moving = {name: arrays[name] for name in ("x", *PROLOGUE, *BESIDE_X) if f"d{name}" in self.results}
         x, pull_back = jax.vjp(lambda moving: self.prologue({**arrays, **moving}), moving)
         results = dict(convolve({"x": x, "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))
         if moving:
-            results |= {f"d{name}": grad for name, grad in pull_back(results["dx"])[0].items()}
+            dh = results["dx"] + arrays["dh"] if "dh" in arrays else results["dx"]
+            results |= {f"d{name}": grad for name, grad in pull_back(dh)[0].items()}
         return results | ({"dbias": self.channel_sums(dz)} if "dbias" in self.results else {})
 
     def __repr__(self) -> str:

@@ -21,14 +21,14 @@ from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.passes import COMPOSITES, convolve
 from jconv.spec import ConvSpec
-from jconv.work import PROLOGUE, RESULT_OF, Arrays, Work
+from jconv.work import BESIDE_X, PROLOGUE, RESULT_OF, Arrays, Work
 
 Named = Mapping[str, Any]
 
 FUSED = fused_p, fused_tangent_p, fused_grads_p = tuple(
     Primitive(f"jconv_{name}") for name in ("fused", "fused_tangent", "fused_grads")
 )
-_SAVED = ("x", "w", *PROLOGUE)  # What the derivatives need, beside the gate.
+_SAVED = ("x", "w", *PROLOGUE, *BESIDE_X)  # What the derivatives need, beside the gate.
 
 
 def convolve_fused(
@@ -40,14 +40,17 @@ def convolve_fused(
     input_activation: str | None = None,
     activation: str | None = None,
     moments: bool = False,
+    gives_input: bool = False,
     **operands: jax.Array | None,
 ) -> list[jax.Array]:
-    """Binds the forward pass, with the other operands of `jconv.work` by name. Returns `[y]`, or `[y, sum, squares]`.
+    """Binds the forward pass, with the other operands of `jconv.work` by name.
 
-    `x`, `residual` and `y` are in `spec.compute_dtype`.
+    Returns `y`, then `sum` and `squares` if `moments`, then `h` if `gives_input`. The full arrays, but for `w`, are in
+    `spec.compute_dtype`.
     """
-    work = Work(spec, (), ("y", "sum", "squares") if moments else ("y",), input_activation, activation)
-    ordered = dict.fromkeys([*_SAVED, "bias", "residual"]) | operands | {"x": x, "w": w}
+    results = ("y", *("sum", "squares") * moments, *("h",) * gives_input)
+    work = Work(spec, (), results, input_activation, activation)
+    ordered = dict.fromkeys([*_SAVED, "bias", "gain", "residual"]) | operands | {"x": x, "w": w}
     return list(_bind(fused_p, ordered, work, options).values())
 
 
@@ -93,15 +96,21 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
     arrays, spec = dict(zip(work.operands, operands)), work.spec
     moving = [name[1:] for name in work.operands if name.startswith("d") and name != "dbias"]
 
-    def layer(*values: jax.Array) -> jax.Array:
+    def layer(*values: jax.Array) -> tuple[jax.Array, jax.Array]:
         moved = arrays | dict(zip(moving, values))
-        return convolve(
-            "forward", work.prologue(moved), moved["w"], spec=spec, out_dtype=spec.compute_dtype, options=options
-        )
+        h = work.prologue(moved)
+        return h, convolve("forward", h, moved["w"], spec=spec, out_dtype=spec.compute_dtype, options=options)
 
-    _, dz = jax.jvp(layer, [arrays[name] for name in moving], [arrays[f"d{name}"] for name in moving])
+    _, (dh, dz) = jax.jvp(layer, [arrays[name] for name in moving], [arrays[f"d{name}"] for name in moving])
     dz = dz.astype(spec.sum_dtype) + (work.spread(arrays["dbias"], "y") if "dbias" in arrays else 0)
-    return [work.times_slope(dz, arrays).astype(spec.compute_dtype)]
+    d = {"dh": dh, "dy": work.times_slope(dz, arrays).astype(spec.compute_dtype)}
+    d |= _tangents_of_moments(work, arrays["y"], d["dy"]) if "y" in arrays else {}
+    return [d[name] for name in work.results]
+
+
+def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
+    y, dy = (array.astype(work.spec.sum_dtype) for array in (y, dy))
+    return {"dsum": work.channel_sums(dy), "dsquares": 2 * work.channel_sums(y * dy)}
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
@@ -110,34 +119,56 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, o
     if "dinput_centre" in moving:
         shift = moving.pop("dinput_centre") * arrays.get("input_scale", 1)
         moving["dinput_bias"] = moving.get("dinput_bias", 0) - shift
-    out = _bind(fused_p, arrays, work.replace(results=tuple(dict.fromkeys([*work.results, work.gate]))), options)
-    saved, gate = {name: arrays.get(name) for name in _SAVED}, {"gate": out[work.gate]}
-    linear = work.replace(results=("dy",))
-    if "dresidual" in moving or "z" in work.results:
+    kept = tuple(dict.fromkeys([*work.results, work.gate, *["u"] * ("dgain" in moving)]))
+    out = _bind(fused_p, arrays, work.replace(results=kept), options)
+    gate = {"gate": out[work.gate]} if work.activation else {}
+
+    def tangent(activation: str | None, *moments: str, **known: jax.Array) -> dict[str, jax.Array]:
+        results = ("dy", *moments, *["dh"] * ("h" in out))
+        operands = {name: arrays.get(name) for name in _SAVED} | known | moving
+        return _bind(fused_tangent_p, operands, work.replace(results=results, activation=activation), options)
+
+    if "gain" in arrays or "dresidual" in moving or "z" in work.results:
         # Then `dz` is wanted in memory, and XLA makes it in whichever fusion makes `dy`.
-        terms = [moving.pop("dresidual")] if "dresidual" in moving else []
-        if moving:
-            terms += _bind(fused_tangent_p, saved | moving, linear.replace(activation=None), options).values()
-        dz = sum(terms[1:], terms[0])
-        d = {"z": dz, "y": work.times_slope(dz.astype(spec.sum_dtype), gate).astype(dz.dtype)}
+        dresidual, dgain = moving.pop("dresidual", None), moving.pop("dgain", None)
+        d = tangent(None) if moving else {}
+        terms = [d["dy"]] if d else []
+        if "gain" in arrays:
+            d["du"] = d.get("dy", jnp.zeros_like(out["y"]))
+            pairs = [(term, arrays["gain"]) for term in terms] + ([] if dgain is None else [(out["u"], dgain)])
+            terms = [(a.astype(spec.sum_dtype) * work.spread(gain, "y")).astype(a.dtype) for a, gain in pairs]
+        d["dz"] = functools.reduce(jnp.add, [dresidual] * (dresidual is not None) + terms)
+        d["dy"] = work.times_slope(d["dz"].astype(spec.sum_dtype), gate).astype(spec.compute_dtype)
+    elif "sum" in work.results and _corrects_in_kernel(work, moving):
+        d = tangent(None, "dsum", "dsquares", y=out["y"])
     else:
-        d = {"y": _bind(fused_tangent_p, saved | (gate if work.activation else {}) | moving, linear, options)["dy"]}
-    if "sum" in work.results:
-        y, dy = (array.astype(spec.sum_dtype) for array in (out["y"], d["y"]))
-        d |= {"sum": work.channel_sums(dy), "squares": 2 * work.channel_sums(y * dy)}
+        d = tangent(work.activation, **gate)
+    if "sum" in work.results and "dsum" not in d:
+        d |= _tangents_of_moments(work, out["y"], d["dy"])
+    if "h" in work.results and "dh" not in d:
+        d["dh"] = jnp.zeros_like(out["h"])
     results = [out[name] for name in work.results]
-    return results, [sharding.sharded_like(d[name], jax.typeof(out[name])) for name in work.results]
+    return results, [sharding.sharded_like(d[f"d{name}"], jax.typeof(out[name])) for name in work.results]
+
+
+def _corrects_in_kernel(work: Work, moving: Named) -> bool:
+    """Whether the moments' gradients join `dy` in the layer's kernel. Each tile of `x` would redo that for a narrow one."""
+    spec = work.spec
+    return spec.is_dense and spec.out_channels >= spec.in_channels and not work.activation and "dbias" not in moving
 
 
 def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, work: Work, options: Options) -> list[Any]:
-    (dy,), arrays = cotangents, dict(zip(work.operands, operands))
-    if isinstance(dy, ad.Zero):
+    given = {name: ct for name, ct in zip(work.results, cotangents) if not isinstance(ct, ad.Zero)}
+    if not given:
         return [None] * len(operands)
+    arrays = dict(zip(work.operands, operands))
     wanted = tuple(name for name, array in arrays.items() if ad.is_undefined_primal(array))
     if not all(name.startswith("d") for name in wanted):
         return _composite_transpose(fused_tangent_p, cotangents, *operands, work=work, options=options)
-    known = {name: array for name, array in arrays.items() if not name.startswith("d")}
-    grads = _bind(fused_grads_p, known | {"dy": dy}, work.replace(results=wanted), options)
+    needed = {"dy", *given, *["dsum", "dsquares", "y"] * bool(given.keys() & {"dsum", "dsquares"})}
+    known = {name: a for name, a in arrays.items() if not name.startswith("d") and (name != "y" or name in needed)}
+    known |= {name: ad.instantiate_zeros(ct) for name, ct in zip(work.results, cotangents) if name in needed}
+    grads = _bind(fused_grads_p, known, work.replace(results=wanted), options)
     return [sharding.sharded_like(grads[n], a.aval.to_ct_aval()) if n in grads else None for n, a in arrays.items()]
 
 
@@ -155,7 +186,7 @@ def _composite_transpose(primitive: Primitive, cotangents: Sequence[Any], *opera
 
 
 def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    """XLA cannot remove part of a kernel, so gradients, moments and a `z` that nothing reads are removed here."""
+    """XLA cannot remove part of a kernel, so gradients, moments and arrays that nothing reads are removed here."""
     if not any(used):
         return [False] * len(eqn.invars), None
     work = eqn.params["work"]

@@ -12,7 +12,7 @@ from jconv.planning.options import Options
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
 from jconv.spec import ROLES, ConvSpec
-from jconv.work import ROLE_OF, Work, gradients_among
+from jconv.work import DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
 PLANNED = (*_PASSES, fused_p, fused_grads_p)
@@ -51,7 +51,7 @@ def takes_steps(spec: ConvSpec, options: Options, step: str) -> bool:
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     """
     if not spec.is_dense:
-        return True
+        return step not in DENSE_ONLY
     work = Work(spec, ("x", "w", step), ("y",))
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)

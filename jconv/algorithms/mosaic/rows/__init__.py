@@ -20,7 +20,7 @@ from jconv.algorithms.portable import common
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.errors import by
 from jconv.layout import Layout
-from jconv.work import RESULT_OF, ROLE_OF
+from jconv.work import DENSE_ONLY, RESULT_OF, ROLE_OF
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _TUNING_CANDIDATES = 8
@@ -49,6 +49,8 @@ def why_not(problem: Problem) -> str | None:
     spec = problem.spec
     if reason := common.why_not_depthwise(spec) or launch.why_no_kernels(problem):
         return reason
+    if others := DENSE_ONLY & {*problem.work.operands, *problem.work.results}:
+        return f"it has no step for {min(others)}"
     dtypes = spec.compute_dtype, *problem.out_dtypes
     for dtype in dtypes:
         if dtype.name not in _DTYPES:

@@ -1,0 +1,72 @@
+"""The activations as kernels compute them, on float32 tiles."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+
+def masked(wanted: jax.Array | None, value: jax.Array) -> jax.Array:
+    return value if wanted is None else lax.select(wanted, value, lax.full_like(value, 0))
+
+
+class Activation(NamedTuple):
+    """An entry of `activations.NAMED`, in the few instructions that a kernel bound by memory has to spare."""
+
+    apply: Callable[[jax.Array], jax.Array]
+    pull_back: Callable[[jax.Array, jax.Array], jax.Array]  # Of (input, gradient by the output).
+
+
+def _relu(x: jax.Array) -> jax.Array:
+    return lax.max(x, np.float32(0))  # Mosaic's maximum and minimum keep a NaN.
+
+
+def _relu6(x: jax.Array) -> jax.Array:
+    return lax.min(_relu(x), np.float32(6))
+
+
+def _relu6_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
+    return masked((x > 0) & (x < 6), grad)
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    root = lax.rsqrt(1 + lax.exp(-x))  # One instruction, within 2 ulp. A division takes ten and a branch.
+    return root * root
+
+
+def _sigmoid_slope(x: jax.Array) -> jax.Array:
+    return (s := _sigmoid(x)) * (1 - s)
+
+
+def _normal_cdf(x: jax.Array) -> jax.Array:
+    return 0.5 + 0.5 * lax.erf(x * math.sqrt(0.5))
+
+
+def _gated(gate: Callable[[jax.Array], jax.Array], slope: Callable[[jax.Array], jax.Array]) -> Activation:
+    """`x * gate(x)`, from the gate and its slope."""
+    return Activation(lambda x: x * gate(x), lambda x, grad: grad * (gate(x) + x * slope(x)))
+
+
+_A, _B = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
+
+_NAMED: dict[str | None, Activation] = {
+    None: Activation(lambda x: x, lambda x, grad: grad),
+    "relu": Activation(_relu, lambda x, grad: masked(x > 0, grad)),
+    "relu6": Activation(_relu6, _relu6_pull_back),
+    "sigmoid": Activation(_sigmoid, lambda x, grad: grad * _sigmoid_slope(x)),
+    "silu": _gated(_sigmoid, _sigmoid_slope),
+    "gelu": _gated(_normal_cdf, lambda x: lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))),
+    "gelu_tanh": _gated(
+        lambda x: _sigmoid(x * (_A + _B * x * x)),
+        lambda x: _sigmoid_slope(x * (_A + _B * x * x)) * (_A + 3 * _B * x * x),
+    ),
+    "hard_swish": _gated(lambda x: _relu6(x + 3) * (1 / 6), lambda x: _relu6_pull_back(x + 3, 0 * x + 1 / 6)),
+}
+
+
+def of(name: str | None, dtype: np.dtype) -> Activation:
+    """For a kernel that computes in `dtype`."""
+    return _NAMED[name]
