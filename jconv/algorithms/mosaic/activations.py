@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax import lax
 
+_LOG2_E = math.log2(math.e)
+
 
 def masked(wanted: jax.Array | None, value: jax.Array) -> jax.Array:
     return value if wanted is None else lax.select(wanted, value, lax.full_like(value, 0))
@@ -33,12 +35,17 @@ def _relu6_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
-    root = lax.rsqrt(1 + lax.exp(-x))  # One instruction, within 2 ulp. A division takes ten and a branch.
+    # The root is one instruction, within 2 ulp. A division takes ten and a branch, and `tanh` has 11 bits.
+    root = lax.rsqrt(1 + lax.exp2(x * -_LOG2_E))
     return root * root
 
 
 def _sigmoid_slope(x: jax.Array) -> jax.Array:
     return (s := _sigmoid(x)) * (1 - s)
+
+
+def _silu_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
+    return grad * ((s := _sigmoid(x)) + (x * s) * (1 - s))
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:
@@ -57,7 +64,7 @@ _NAMED: dict[str | None, Activation] = {
     "relu": Activation(_relu, lambda x, grad: masked(x > 0, grad)),
     "relu6": Activation(_relu6, _relu6_pull_back),
     "sigmoid": Activation(_sigmoid, lambda x, grad: grad * _sigmoid_slope(x)),
-    "silu": _gated(_sigmoid, _sigmoid_slope),
+    "silu": Activation(lambda x: x * _sigmoid(x), _silu_pull_back),
     "gelu": _gated(_normal_cdf, lambda x: lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))),
     "gelu_tanh": _gated(
         lambda x: _sigmoid(x * (_A + _B * x * x)),
@@ -66,7 +73,34 @@ _NAMED: dict[str | None, Activation] = {
     "hard_swish": _gated(lambda x: _relu6(x + 3) * (1 / 6), lambda x: _relu6_pull_back(x + 3, 0 * x + 1 / 6)),
 }
 
+# A minimax fit of log2 of the normal distribution's tail, highest power first. It falls all the way, and gives exactly
+# zero from 14 on. The GELU is within 1e-4 of itself, a fifth of float16's rounding, or else within 6e-9.
+_LOG2_TAIL = (-0.000328537909, 0.00592281952, -0.0486495089, -0.463346474, -1.14976339, -1.0)
+
+
+def _normal_tail(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`a`, which is `|x|` but finite, and the probability beyond it."""
+    a = lax.min(lax.abs(x), np.float32(16))
+    exponent = a * _LOG2_TAIL[0] + _LOG2_TAIL[1]
+    for coefficient in _LOG2_TAIL[2:]:
+        exponent = exponent * a + coefficient
+    return a, lax.exp2(exponent)
+
+
+def _half_gelu(x: jax.Array) -> jax.Array:
+    a, tail = _normal_tail(x)
+    return _relu(x) - a * tail
+
+
+def _half_gelu_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
+    a, tail = _normal_tail(x)
+    below = tail - a * lax.exp2(a * a * (-_LOG2_E / 2) - math.log2(2 * math.pi) / 2)  # The slope at `-a`.
+    return grad * lax.select(x > 0, 1 - below, below)
+
+
+_IN_HALF = _NAMED | {"gelu": Activation(_half_gelu, _half_gelu_pull_back)}
+
 
 def of(name: str | None, dtype: np.dtype) -> Activation:
     """For a kernel that computes in `dtype`."""
-    return _NAMED[name]
+    return (_IN_HALF if np.dtype(dtype).itemsize == 2 else _NAMED)[name]
