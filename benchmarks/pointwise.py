@@ -19,7 +19,8 @@ from absl import app, flags
 import jconv
 from benchmarks import operands, timing
 from jconv.algorithms import Device, Problem
-from jconv.algorithms.mosaic import pointwise
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.pointwise import search
 from jconv.ops.shared.checks import check_call
 from jconv.planning.plans import Kernel, Plan
 from jconv.work import PROLOGUE, ROLE_OF, Work
@@ -29,16 +30,28 @@ _WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compi
 _OUT = flags.DEFINE_string("out", None, "A file for the measurements, one JSON object a line.")
 
 _BATCH, _HALF, _FULL = 128, np.dtype("float16"), np.dtype("float32")
-_MOMENTS = ("y", "sum", "squares")
-WORKS: dict[str, dict[str, Any]] = {
-    "moments": dict(operands=("x", "w"), results=_MOMENTS),
-    "norm, moments": dict(operands=("x", "w", *PROLOGUE), results=_MOMENTS, input_activation="relu"),
-    "the norm's gradients": dict(
-        operands=("x", "w", *PROLOGUE, "dy"),
-        results=("dx", "dw", "dinput_scale", "dinput_bias"),
-        input_activation="relu",
-    ),
-    "residual": dict(operands=("x", "w", "bias", "residual"), results=("y",), activation="relu"),
+_FLOPS_PER_US = 750e6
+_MOMENTS, _CORRECTION = ("y", "sum", "squares"), ("dy", "y", "dsum", "dsquares")
+_NORMED, _JOINED = ("x", "w", *PROLOGUE), ("x", "w", *PROLOGUE, "input_residual")
+_BY_NORM = ("dx", "dinput_scale", "dinput_bias")
+_BLOCK_END = ("bias", "gain", "residual")
+WORKS: dict[str, tuple[Any, ...]] = {  # The fields of a `Work`, after its spec.
+    "bare": (("x", "w"), ("y",)),
+    "moments": (("x", "w"), _MOMENTS),
+    "moments: both gradients": (("x", "w", *_CORRECTION), ("dx", "dw")),
+    "norm, moments": (_NORMED, _MOMENTS, "relu"),
+    "norm, moments: input gradient": ((*_NORMED, *_CORRECTION), _BY_NORM, "relu"),
+    "norm, moments: filter gradient": ((*_NORMED, *_CORRECTION), ("dw",), "relu"),
+    "norm, moments: both gradients": ((*_NORMED, *_CORRECTION), (*_BY_NORM, "dw"), "relu"),
+    "norm: both gradients": ((*_NORMED, "dy"), (*_BY_NORM, "dw"), "relu"),
+    "join, moments": (_JOINED, (*_MOMENTS, "h"), "relu"),
+    "join, moments: input gradient": ((*_JOINED, *_CORRECTION, "dh"), (*_BY_NORM, "dinput_residual"), "relu"),
+    "join: both gradients": ((*_JOINED, "dy", "dh"), (*_BY_NORM, "dinput_residual", "dw"), "relu"),
+    "GELU after": (("x", "w", "bias"), ("y", "z"), None, "gelu"),
+    "GELU before: input gradient": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias"), "gelu"),
+    "GELU before: both gradients": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias", "dw"), "gelu"),
+    "residual": (("x", "w", *_BLOCK_END), ("y",)),
+    "GELU before, residual": (("x", "w", "input_bias", *_BLOCK_END), ("y", "u"), "gelu"),
 }
 
 
@@ -50,22 +63,25 @@ class Row(NamedTuple):
 
     def problem(self) -> Problem:
         shapes = (_BATCH, self.side, self.side, self.inputs), (1, 1, self.inputs, self.outputs)
-        work = Work(check_call(*shapes, (_HALF, _HALF)).spec, **WORKS[self.work])
-        return Problem(work, (_HALF, _FULL)[: len(work.passes)], Device.of("cuda"))
+        work = Work(check_call(*shapes, (_HALF, _HALF)).spec, *WORKS[self.work])
+        return Problem(
+            work, tuple(_FULL if name == "filter_grad" else _HALF for name in work.passes), Device.of("cuda")
+        )
 
 
-_AFTER_A_NORM = ("norm, moments", "the norm's gradients")
+_RESNET, _CONVNEXT = (list(zip((56, 28, 14, 7), (n, 2 * n, 4 * n, 8 * n))) for n in (64, 96))
+_widening = lambda stages, *works: [Row(side, n, 4 * n, work) for work in works for side, n in stages]
+_narrowing = lambda stages, *works: [Row(side, 4 * n, n, work) for work in works for side, n in stages]
+_MOBILENET = (56, 24), (28, 32), (14, 96), (7, 160)
 ROWS = [
-    *(Row(side, 4 * n, n, "moments") for side, n in ((56, 64), (28, 128), (14, 256))),
-    *(Row(side, n, 4 * n, w) for side, n in ((56, 64), (28, 128), (14, 256)) for w in (*_AFTER_A_NORM, "residual")),
-    *(Row(side, n, 6 * n, "moments") for side, n in ((112, 16), (56, 24), (14, 64))),
-    *(
-        Row(*s, w)
-        for s in ((112, 32, 16), (56, 144, 24), (28, 192, 32), (14, 576, 96), (7, 960, 160))
-        for w in _AFTER_A_NORM
-    ),
+    *_widening(_RESNET, "bare", *(name for name in WORKS if name.startswith("norm, "))),
+    *_narrowing(_RESNET, "moments", *(name for name in WORKS if name.startswith("join"))),
+    *_widening(_CONVNEXT, "GELU after"),
+    *_narrowing(_CONVNEXT, "residual", *(name for name in WORKS if name.startswith("GELU before"))),
+    *(Row(side, n, 6 * n, work) for work in ("moments", "moments: both gradients") for side, n in _MOBILENET),
+    *(Row(side, 6 * n, n, work) for work in ("norm, moments", "norm: both gradients") for side, n in _MOBILENET),
 ]
-"""ResNet-50's layers, and then MobileNetV2's."""
+"""ResNet-50's layers, ConvNeXt-T's and MobileNetV2's."""
 
 
 def by_xla(problem: Problem) -> Plan:
@@ -86,9 +102,22 @@ def _bytes(work: Work) -> int:
     return sum(2 * math.prod(work.shape(name)) for name in (*work.operands, *work.results) if name in ROLE_OF)
 
 
+def floor_us(row: Row, bytes_per_us: float) -> float:
+    """The time to move each array once, or to do the products at the best speed that cuBLAS reaches."""
+    work = row.problem().work
+    products = len(work.passes) * _BATCH * row.side**2 * row.inputs * row.outputs
+    return max(_bytes(work) / bytes_per_us, 2 * products / _FLOPS_PER_US)
+
+
+def _tilings(problem: Problem, count: int) -> list[search.Config]:
+    """The model's first choices, and ever fewer of its later ones."""
+    ranked = search.ranked(problem.work, problem.out_dtype, Arch.of(problem.device))
+    return [ranked[rank] for rank in (round(i + (i / 4) ** 3) for i in range(count)) if rank < len(ranked)]
+
+
 def _prepare(job: tuple[Row, int]) -> Callable[[], list[dict[str, Any]]]:
     problem = job[0].problem()
-    work, configs = problem.work, pointwise.configs(problem)[: job[1]]
+    work, configs = problem.work, _tilings(problem, job[1])
     plans = [by_xla(problem), *(Plan.whole(problem, "pallas_pointwise", config) for config in configs)]
     programs = [jax.jit(plan.run).lower(*structs(work)).compile() for plan in plans]
     draw = jax.jit(functools.partial(_draw, work))
@@ -100,7 +129,7 @@ def _prepare(job: tuple[Row, int]) -> Callable[[], list[dict[str, Any]]]:
         inputs = [draw(seed) for seed in range(timing.copies_needed(_bytes(work) // 2))]
         return [
             job[0]._asdict()
-            | {"config": config and dataclasses.asdict(config), "error": error, "bytes": _bytes(work)}
+            | {"config": config and dataclasses.asdict(config), "error": error}
             | timing.kernel_time(program, inputs, 5)._asdict()
             for config, error, program in zip([None, *configs], errors, programs)
         ]
@@ -115,9 +144,9 @@ def main(_: list[str]) -> int:
     speed = timing.copy_bytes_per_us()
     print(f"{jax.devices()[0].device_kind}. In µs: the floor, XLA, the first tiling, and the best.")
     for row, (xla, *ours) in ((row, rows) for row, rows in zip(ROWS, results) if rows):
-        times = xla["bytes"] / speed, xla["us"], ours[0]["us"], min(each["us"] for each in ours)
+        times = floor_us(row, speed), xla["us"], ours[0]["us"], min(each["us"] for each in ours)
         verdict = "" if max(each["error"] for each in ours) < 2e-3 else "WRONG"
-        print(f"{row.side:4}² {row.inputs:4} → {row.outputs:4} {row.work:22}", *(f"{us:5.0f}" for us in times), verdict)
+        print(f"{row.side:4}² {row.inputs:4} → {row.outputs:4} {row.work:31}", *(f"{us:5.0f}" for us in times), verdict)
     return sum(not rows or max(each["error"] for each in rows) >= 2e-3 for rows in results)
 
 

@@ -95,7 +95,7 @@ SAMPLES = {
         Sample("both gradients", _grads(jconv.conv, 0, 1), (16, 56, 56, 64), (31, 31), kernels=2),
     ],
     "pallas_pointwise": [
-        Sample("prologue, gradients", _grads(_after_a_norm, 0, 1), (64, 56, 56, 64), (1, 1), kernels=3, dense=256),
+        Sample("prologue, gradients", _grads(_after_a_norm, 0, 1), (64, 56, 56, 64), (1, 1), kernels=2, dense=256),
         Sample("epilogue", _with_gelu, (64, 56, 56, 96), (1, 1), "bfloat16", dense=384),
     ],
 }

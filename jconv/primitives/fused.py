@@ -152,7 +152,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, o
 
 
 def _corrects_in_kernel(work: Work, moving: Named) -> bool:
-    """Whether the moments' gradients join `dy` in the layer's kernel. Each tile of `x` would redo that for a narrow one."""
+    """Whether the moments' gradients join `dy` in the kernel. Each tile of a wider `x` would redo that."""
     spec = work.spec
     return spec.is_dense and spec.out_channels >= spec.in_channels and not work.activation and "dbias" not in moving
 

@@ -12,9 +12,11 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import activations, compat, primitives, testing
-from jconv.algorithms.mosaic.pointwise import tiling
+from jconv.algorithms.mosaic.pointwise import search
 from jconv.ops.shared.checks import check_call
-from tests.algorithms.pallas_rows_fused_test import RTOL, SMOOTH, operands, recording_fused_kernels
+from jconv.work import BESIDE_X
+from tests.algorithms import pallas_rows_fused_test
+from tests.algorithms.pallas_rows_fused_test import RTOL, SMOOTH, recording_fused_kernels
 from tests.algorithms.pallas_rows_test import needs_gpu
 from tests.cases import ON_GPU, Case, ConvTestCase, random, sample, three_passes
 
@@ -35,48 +37,88 @@ def random_layer(seed):
     layout = pick(None, None, None, "NC" + "DHW"[3 - len(size) :])
     batch = pick(1, 3, 8 if ON_GPU else 2)
     widths = [width for width in widths if batch * math.prod(size) * width < 8e6]
-    x = batch, *size, pick(*widths)
-    return layer(x, pick(*widths), pick("float16", "bfloat16"), layout=layout)
+    case = layer((batch, *size, pick(*widths)), pick(*widths), pick("float16", "bfloat16"), layout=layout)
+    if min(size) < 3 or rng.random() < 0.75:
+        return case
+    return case.replace(stride=2, taps=(pick(1, 2),) * len(size), flip=pick(False, True))
+
+
+def random_steps(case, seed):
+    rng = np.random.default_rng(seed)
+    pick = lambda choices: choices[rng.integers(len(choices))]
+    odds = dict(input_scale=0.6, input_bias=0.6, input_residual=0.3, input_factor=0.2, bias=0.4, gain=0.2, residual=0.3)
+    names = [name for name, odd in odds.items() if rng.random() < odd]
+    names += ["input_centre"] * ("input_bias" in names and seed % 2)
+    steps = dict(input_activation=pick([None, *activations.NAMED]), activation=pick([None] * 3 + SMOOTH))
+    return names, steps | dict(moments=rng.random() < 0.5, gives_input=case.stride == 1 and rng.random() < 0.3)
 
 
 @contextlib.contextmanager
 def random_tilings(seed):
-    """Any tiling that fits, whatever it costs."""
-    shuffled = lambda real: lambda *args: list(np.random.default_rng(seed).permutation(np.array(real(*args), object)))
+    """Any tiling that fits, whatever it costs, and each way to take two gradients as often as another."""
+
+    def ranked(work, *args, real=search.ranked):
+        rng, ways = np.random.default_rng(seed), {}
+        for config in real(work, *args):
+            ways.setdefault((bool(config.filter_grad), config.product and config.product.is_joint), []).append(config)
+        of_a_way = list(ways.values())[rng.integers(len(ways))]
+        return [of_a_way[rng.integers(len(of_a_way))]]
+
     jax.clear_caches()
-    with mock.patch.multiple(tiling, products=shuffled(tiling.products), filter_grads=shuffled(tiling.filter_grads)):
+    with mock.patch.object(search, "ranked", ranked):
         yield
 
 
-def in_kernels(case, arrays, dy, **steps):
-    x, w = arrays["x"], arrays["w"]
-    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=POINTWISE)
+def operands(case, names):
+    arrays = pallas_rows_fused_test.operands(case, set(names) - {*BESIDE_X, "gain"})
+    arrays["w"] = (arrays["w"] / np.sqrt(case.x[-1])).astype(case.dtype)
+    x = arrays["x"]
+    more = {name: (i + random(x.shape, seed=8 + i) / 2).astype(x.dtype) for i, name in enumerate(BESIDE_X)}
+    more["gain"] = 1 + random((case.out,), seed=10) / 4
+    return arrays | {name: array for name, array in more.items() if name in names}
+
+
+def with_gradients(f, case, arrays):
+    """The results of `f` and its gradients, by name. With a mean in the cotangents, their sums do not cancel."""
+    results = jax.eval_shape(f, arrays)
+    draw = lambda i, like: (1 + random(like.shape, seed=20 + i)) / (64 if like.ndim > 1 else 1024)
+    cotangents = {n: draw(i, like).astype(case.dtype).astype(like.dtype) for i, (n, like) in enumerate(results.items())}
 
     @jax.jit
-    def both(arrays):
-        fused = lambda arrays: primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)
-        (y, *moments), pull_back = jax.vjp(fused, arrays)
-        return {"y": y, "moments": moments} | pull_back([dy, *map(jnp.zeros_like, moments)])[0]
+    def both(arrays, cotangents):
+        results, pull_back = jax.vjp(f, arrays)
+        return results | {f"d{name}": grad for name, grad in pull_back(cotangents)[0].items()}
 
-    return both(arrays)
+    return both(arrays, cotangents)
 
 
-def in_float32(case, arrays, dy, input_activation=None, activation=None, moments=False):
-    last = lambda a: jnp.moveaxis(a, 1, -1) if case.layout else a
-    back = lambda a: jnp.moveaxis(a, -1, 1) if case.layout else a
+def in_kernels(case, **steps):
+    def fused(arrays):
+        x, w = arrays["x"], arrays["w"]
+        call = check_call(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=POINTWISE)
+        names = ["y", *["sum", "squares"] * steps.get("moments", 0), "h"]
+        return dict(zip(names, primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)))
 
-    def plain(a):
-        x = (last(a["x"]) - a.get("input_centre", 0)) * a.get("input_scale", 1) + a.get("input_bias", 0)
-        w = a["w"].reshape(case.out, -1).T if case.layout else a["w"].reshape(-1, case.out)
-        z = jnp.matmul(activations.resolve("", input_activation)(x), w, precision="highest") + a.get("bias", 0)
-        return back(activations.resolve("", activation)(z + (last(a["residual"]) if "residual" in a else 0)))
+    return fused
 
-    @jax.jit
-    def both(arrays, dy):
-        y, pull_back = jax.vjp(plain, arrays)
-        return {"y": y} | pull_back(dy)[0]
 
-    return both(*jax.tree.map(lambda a: a.astype("float32"), (arrays, dy)))
+def in_float32(case, input_activation=None, activation=None, moments=False, gives_input=False):
+    spread = lambda a: a.reshape(-1, *(1,) * len(case.taps)) if case.layout and a.ndim == 1 else a
+
+    def plain(arrays):
+        a = jax.tree.map(spread, arrays)
+        h = (a["x"] - a.get("input_centre", 0)) * a.get("input_scale", 1) + a.get("input_bias", 0)
+        h = activations.resolve("", input_activation)(h + a.get("input_residual", 0)) * a.get("input_factor", 1)
+        u = jconv.conv(h, a["w"], **case.keywords, precision="highest", algorithm="xla") + a.get("bias", 0)
+        y = activations.resolve("", activation)(u * a.get("gain", 1) + a.get("residual", 0))
+        sums = {"sum": by_channel(case, y).sum(1), "squares": by_channel(case, y * y).sum(1)}
+        return {"y": y} | (sums if moments else {}) | ({"h": h} if gives_input else {})
+
+    return plain
+
+
+def by_channel(case, y):
+    return y.swapaxes(0, 1 if case.layout else -1).reshape(case.out, -1)
 
 
 @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "interpreting kernels needs JAX 0.11")
@@ -86,36 +128,36 @@ class ResultsTest(ConvTestCase):
         self.enter_context(jconv.options(interpret=not ON_GPU))
         self.taken = self.enter_context(recording_fused_kernels())
 
-    def check_fused(self, case, names, **steps):
-        arrays = operands(case, names)
-        arrays["w"] = (arrays["w"] / np.sqrt(case.x[-1])).astype(case.dtype)
-        shape = jax.eval_shape(lambda: jconv.conv(arrays["x"], arrays["w"], **case.keywords)).shape
-        dy = ((1 + random(shape, seed=2)) / 64).astype(case.dtype)  # With a mean, the sums do not cancel.
-        got, want = (run(case, arrays, dy, **steps) for run in (in_kernels, in_float32))
+    def check_fused(self, case, names, has_nan=False, **steps):
+        arrays, where = operands(case, names), f"of {case}, {names}, {steps}"
+        if has_nan:
+            arrays["x"].flat[0] = np.nan
+        got = with_gradients(in_kernels(case, **steps), case, arrays)
+        want = with_gradients(in_float32(case, **steps), case, {n: a.astype("float32") for n, a in arrays.items()})
         for name in want:
-            self.assert_close(got[name], want[name], f"{name} of {case}, {names}, {steps}", RTOL[case.dtype])
-        y = np.moveaxis(np.asarray(got["y"], float), 1 if case.layout else -1, 0).reshape(case.out, -1)
-        for moment, terms in zip(got["moments"], (y, y * y)):  # They are of the very values that were written.
-            np.testing.assert_array_less(np.abs(moment - terms.sum(1)), 1e-5 * np.abs(terms).sum(1) + 1e-30)
+            np.testing.assert_array_equal(np.isnan(got[name]), np.isnan(want[name]), f"NaN in {name} {where}")
+        for name in want.keys() - {"sum", "squares"}:
+            known = [np.nan_to_num(np.asarray(each[name], float), posinf=np.inf) for each in (got, want)]
+            self.assert_close(*known, f"{name} {where}", RTOL[case.dtype])
+        y = by_channel(case, np.asarray(got["y"], float))
+        for name, terms in {"sum": y, "squares": y * y}.items() if "sum" in got else ():  # Of the values as written.
+            np.testing.assert_array_less(np.abs(got[name] - terms.sum(1)), 1e-5 * np.abs(terms).sum(1) + 1e-30)
 
     @parameterized.parameters(sample(range(24), 8 if ON_GPU else 1))
     def test_random_layers(self, seed):
         with random_tilings(seed):
             self.check(random_layer(seed), POINTWISE)
 
-    @parameterized.parameters(sample(range(100, 148), 20 if ON_GPU else 1))
+    @parameterized.parameters(sample(range(100, 300), 20 if ON_GPU else 1))
     def test_random_fusions(self, seed):
-        rng = np.random.default_rng(seed)
-        pick = lambda choices: choices[rng.integers(len(choices))]
-        names = [name for name in ("input_scale", "input_bias", "bias", "residual") if rng.random() < 0.6]
-        names += ["input_centre"] * ("input_bias" in names and seed % 2)
-        steps = dict(input_activation=pick([None, *activations.NAMED]), activation=pick(SMOOTH), moments=seed % 3 == 0)
+        case = random_layer(seed)
+        names, steps = random_steps(case, seed)
         with random_tilings(seed) if seed % 4 else contextlib.nullcontext():
-            self.check_fused(random_layer(seed), names, **steps)
+            self.check_fused(case, names, has_nan=seed % 5 == 0, **steps)
 
-    def test_between_two_batch_norms(self):
+    def test_a_join_between_two_batch_norms(self):
         case = layer((13, 56, 57, 144) if ON_GPU else (3, 11, 13, 24), 24)
-        self.check_fused(case, NORM, input_activation="relu6", moments=True)
+        self.check_fused(case, [*NORM, "input_residual"], input_activation="relu6", moments=True, gives_input=True)
         self.assertEqual(self.taken, [True, True])
 
     def test_what_the_steps_make_of_the_padding_reaches_no_result(self):
@@ -123,9 +165,10 @@ class ResultsTest(ConvTestCase):
         case = layer((1, 5, 8), 8)
         arrays = {"x": np.full(case.x, 8, "float16"), "w": case.operands()[1]}
         arrays |= {name: np.full(8, value, "float32") for name, value in zip(NORM, (8, 1e4, 1))}
-        got = in_kernels(case, arrays, np.full((1, 5, 8), 2**-10, "float16"), moments=True)
-        self.assert_close(got["w"], np.full((1, 8, 8), 5 * 2**-10))
-        self.assert_close(got["moments"][0], np.asarray(got["y"], float).sum((0, 1)))
+        results, pull_back = jax.vjp(in_kernels(case, moments=True), arrays)
+        (grads,) = pull_back(jax.tree.map(lambda a: np.full(a.shape, 2**-10 * (a.ndim > 1), a.dtype), results))
+        self.assert_close(grads["w"], np.full((1, 8, 8), 5 * 2**-10))
+        self.assert_close(results["sum"], np.asarray(results["y"], float).sum((0, 1)))
 
     @needs_gpu
     def test_float32_arrays_with_half_products(self):
@@ -138,19 +181,17 @@ class ResultsTest(ConvTestCase):
         self.assert_close(dx, testing.conv_input_grad(dy, w, x.shape))
         self.assert_close(dw, testing.conv_filter_grad(x, dy, w.shape))
 
+    @parameterized.parameters((192, 32), (128, 512))
     @needs_gpu
-    def test_reruns_are_bit_equal(self):
-        case = layer((64, 28, 28, 192), 32)
-        arrays, dy = operands(case, NORM), random((64, 28, 28, 32), "float16", seed=2) / 64
-        call = check_call(case.x, arrays["w"].shape, ("float16",) * 2, algorithm=POINTWISE)
-        steps = dict(spec=call.spec, options=call.options, input_activation="silu", moments=True)
+    def test_reruns_are_bit_equal(self, inputs, outputs):
+        case = layer((64, 28, 28, inputs), outputs)
 
         @jax.jit
         def run(arrays):
-            out, pull_back = jax.vjp(lambda arrays: primitives.convolve_fused(**arrays, **steps), arrays)
-            return out, pull_back([dy, *map(jnp.zeros_like, out[1:])])
+            results, pull_back = jax.vjp(in_kernels(case, input_activation="silu", moments=True), arrays)
+            return results, pull_back(jax.tree.map(lambda a: jnp.sin(a) / 1024, results))
 
-        arrays = jax.device_put(arrays)
+        arrays = jax.device_put(operands(case, NORM))
         same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
         first = run(arrays)
         self.assertTrue(all(same(first, run(arrays)) for _ in range(2000)))
@@ -159,7 +200,7 @@ class ResultsTest(ConvTestCase):
 class PlanningTest(parameterized.TestCase):
     @parameterized.parameters(
         (Case((1, 8, 8, 16), (3, 3), 16, dtype="float16"), "1x1 layers"),
-        (layer((1, 8, 8, 16), 16, stride=2), "without groups, stride or padding"),
+        (layer((1, 8, 8, 16), 16, padding=1), "without groups or padding"),
         (layer((1, 8, 8, 16), 16, "float32"), "not float32"),
         (layer((1, 8, 8, 16), 58), "multiple of 8 channels, not 58"),
     )
@@ -170,7 +211,7 @@ class PlanningTest(parameterized.TestCase):
 
 
 class LoweringTest(parameterized.TestCase):
-    def test_three_passes_are_three_kernels(self):
+    def test_three_passes_lower_to_kernels(self):
         case = layer((3, 7, 7, 144), 24, "bfloat16")
         structs = [jax.ShapeDtypeStruct(s, case.dtype) for s in (case.x, (1, 1, 144, 24), (3, 7, 7, 24))]
         passes = jax.jit(lambda *arrays: three_passes(case, POINTWISE, *arrays))

@@ -5,7 +5,6 @@ The interpreter finishes a copy as soon as it starts, so its results need not sh
 
 import contextlib
 import io
-import itertools
 import logging
 import unittest
 from unittest import mock
@@ -63,17 +62,18 @@ class RacesTest(ConvTestCase):
             jax.block_until_ready(outputs_and_gradients(fused, LONG, arrays, activation="relu", moments=True))
         self.assertEmpty(reports)
 
-    @parameterized.parameters((1, False), *sample([(0, False), (2, False), (0, True)], 0))
-    def test_fused_products(self, seed, drops_a_wait):
+    @parameterized.parameters(
+        (1, None), *sample([*((seed, None) for seed in range(2, 8)), (0, "wait_smem_to_gmem")], 0)
+    )
+    def test_fused_products(self, seed, dropped):
         """The detector takes no copy past an array's edge, so whole tiles cover this layer."""
-        case = pointwise.layer((2, 32, 32, 64), 64)
-        arrays = operands(case, [*pointwise.NORM, "residual"])
-        waits = itertools.cycle([lambda *_, **__: None, plgpu.wait_smem_to_gmem])  # In the loop, and after it.
-        patches = dict(wait_smem_to_gmem=lambda n, **how: next(waits)(n, **how)) if drops_a_wait else {}
+        case = pointwise.layer((1, 32, 40, 64), 64)
+        arrays = pointwise.operands(case, [*pointwise.NORM, "input_residual"])
+        layer = pointwise.in_kernels(case, input_activation="relu", moments=True, gives_input=True)
+        patches = {dropped: lambda *_, **__: None} if dropped else {}
         with finding_races(**patches) as reports, pointwise.random_tilings(seed):
-            steps = dict(input_activation="relu", activation="silu", moments=True)
-            jax.block_until_ready(pointwise.in_kernels(case, arrays, arrays["residual"], **steps))
-        self.assertEqual(bool(reports), drops_a_wait, reports[:1])
+            jax.block_until_ready(pointwise.with_gradients(layer, case, arrays))
+        self.assertEqual(bool(reports), bool(dropped), reports[:1])
 
     @parameterized.named_parameters(
         ("fence", dict(commit_smem=lambda: None)),

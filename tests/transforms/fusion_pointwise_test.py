@@ -120,7 +120,7 @@ class PlanningTest(parameterized.TestCase):
         ("portable", (128, 56, 56, 144), 24, False),
         ("sm_90", (1, 56, 56, 144), 24, False),  # Too small to pay for a launch.
         ("sm_90", (128, 14, 14, 64), 384, False),  # Its steps are on the narrow side.
-        ("sm_90", (128, 56, 56, 1024), 1024, False),  # Bound by its products.
+        ("sm_90", (128, 56, 56, 2048), 2048, False),  # Bound by its products.
         ("sm_90", (128, 56, 56, 58), 24, False),
     )
     def test_only_layers_that_gain_are_fused(self, target, shape, out, gains):

@@ -1,60 +1,50 @@
 """Dense 1x1 layers on the tensor cores, with the fused work of `mosaic.steps` inside the product.
 
-`product` is the forward pass and the input gradient, `filter_grad` the third pass, and `tiling` sizes both. They are
-built for layers that memory binds. Where the products bind, cuBLAS has the better pipeline.
+`product` is the forward pass and the input gradient, or both gradients, and `filter_grad` the third pass alone.
+`tiling` sizes them, and `cost` and `search` choose among the sizes.
 """
 
-import dataclasses
-import itertools
 import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.mosaic.pointwise import tiling
-from jconv.algorithms.mosaic.pointwise.tiling import FilterGrad, FilterGradConfig, Product, ProductConfig
+from jconv.algorithms.mosaic.pointwise import patches, search, tiling
+from jconv.algorithms.mosaic.pointwise.search import Config
+from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FilterGrad, Product
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
 # On an H100. The steps' own passes would move the first, at least; with less, cuBLAS's quicker start makes up for them.
-# Above the second, its products do: that counts the multiply-adds for each value that is read or written.
+# Above the second, its products do: that counts the multiply-adds for each value that those passes would move.
 _LEAST_BYTES = 2**24
-_MOST_PRODUCTS = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """One for each kernel that the work needs."""
-
-    product: ProductConfig | None
-    filter_grad: FilterGradConfig | None
+_MOST_PRODUCTS = 512
 
 
 def _priority(problem: Problem) -> int:
-    """cuBLAS is as fast as memory on a bare layer, so all the gain is in the passes that the steps would take."""
-    work, spec = problem.work, problem.spec
-    if not spec.is_plain_product or (work.activation and "y" not in work.results):
+    """cuBLAS is as fast as can be on a bare layer, so all the gain is in the passes that the steps would take."""
+    work, spec, names = problem.work, problem.spec, {*problem.work.operands, *problem.work.results}
+    if not spec.is_pointwise or spec.groups != 1 or (work.activation and "y" not in work.results):
         return 0
-    rewrites_y = "y" in work.results and bool(work.activation or {"bias", "residual"} & {*work.operands})
-    saved = 2 * spec.in_channels * work.has_prologue + spec.out_channels * max(2 * rewrites_y, "sum" in work.results)
-    moved = spec.in_channels + spec.out_channels * (1 + ("residual" in work.operands))
-    saves_enough = saved and 2 * spec.batch * math.prod(spec.size) * saved >= _LEAST_BYTES
-    return int(saves_enough and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * moved)
+    rewrites_y = "y" in work.results and bool(work.activation or {"bias", "gain", "residual"} & names)
+    on_y = 2 if rewrites_y or "dsum" in names else "sum" in names
+    saved = spec.in_channels * work.has_prologue * (2 - ("h" in names)) + spec.out_channels * on_y
+    saves_enough = 2 * spec.batch * math.prod(spec.size) * saved >= _LEAST_BYTES
+    return int(saves_enough and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * saved)
 
 
 TRAITS = Traits(fuses=True, opaque=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:
-    spec = problem.spec
-    if not spec.is_pointwise or spec.groups != 1:
-        return "it is for 1x1 layers without groups, stride or padding"
-    if reason := launch.why_no_wgmma(problem):
+    if reason := patches.why_not(problem.work) or launch.why_no_wgmma(problem):
         return reason
+    spec = patches.flattened(problem.work).spec
     if spec.compute_dtype.name not in ("float16", "bfloat16"):
         return f"multiplies in float16 and bfloat16, not {spec.compute_dtype.name}"
     for dtype in problem.out_dtypes:
@@ -69,47 +59,46 @@ def why_not(problem: Problem) -> str | None:
 
 
 def configs(problem: Problem) -> list[Config]:
-    work, arch = problem.work, _arch(problem)
-    products = tiling.products(work, problem.out_dtype, arch) if work.passes != ("filter_grad",) else [None]
-    filter_grads = tiling.filter_grads(work, arch) if "filter_grad" in work.passes else [None]
-    count = min(max(len(products), len(filter_grads)), _TUNING_CANDIDATES)
-    return list(itertools.islice(map(Config, itertools.cycle(products), itertools.cycle(filter_grads)), count))
+    return search.ranked(patches.flattened(problem.work), problem.out_dtype, _arch(problem))[:_TUNING_CANDIDATES]
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
-    """The blocks' shares of the filter gradient, and channels-last copies of activations that are not."""
-    spec, last, shares = problem.spec, Layout.channels_last(problem.spec.rank), 0
+    """The shares of the filter gradient or its operands, and copies of activations that do not lie as matrices."""
+    spec, last, work = problem.spec, Layout.channels_last(problem.spec.rank), patches.flattened(problem.work)
+    rows, inputs, outputs = tiling.sizes(work)
+    shares, writes = 0, bool(config.product and config.product.writes_operands)
     if config.filter_grad:
-        tiled = FilterGrad(problem.work, _arch(problem), config.filter_grad)
-        shares = tiled.lanes * math.prod(tiled.counts[1:]) * tiled.config.inputs * tiled.config.outputs
-    moved = math.prod(spec.x_shape) * (spec.layout.x != last.x) + math.prod(spec.y_shape) * (spec.layout.y != last.y)
-    return 4 * shares + 2 * moved
+        apart = FilterGrad(work, _arch(problem), config.filter_grad)
+        shares = apart.lanes * math.prod(apart.counts[1:]) * apart.config.inputs * apart.config.outputs
+    elif config.product and config.product.is_joint:
+        joint = Product(work, problem.out_dtype, _arch(problem), config.product)
+        shares = CONSUMERS * joint.lanes * joint.counts[2] * math.prod(joint.joint_shape)
+    of_x = (spec.layout.x != last.x or not spec.is_pointwise) + (writes and tiling.has_steps(work, "x"))
+    of_y = (spec.layout.y != last.y) + (writes and tiling.has_steps(work, "dy"))
+    return 4 * shares + 2 * rows * (inputs * of_x + outputs * of_y)
 
 
 def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Array]:
     from jconv.algorithms.mosaic.pointwise import filter_grad, product  # Planning should not pay for importing Pallas.
 
-    work, spec, last = problem.work, problem.spec, Layout.channels_last(problem.spec.rank)
-    given = dict(zip(work.operands, operands))
-
-    def as_matrix(name: str, array: jax.Array) -> jax.Array:
-        array = spec.layout.convert(ROLE_OF[name], array.astype(spec.compute_dtype), last)
-        return array.reshape(-1, array.shape[-1])
-
-    def as_array(name: str, matrix: jax.Array) -> jax.Array:
-        return last.convert(ROLE_OF[name], matrix.reshape(spec.replace(layout=last).shape(ROLE_OF[name])), spec.layout)
-
-    arrays = {name: as_matrix(name, a) if name in ROLE_OF else a for name, a in given.items()}
-    results, arch = dict[str, jax.Array](), _arch(problem)
+    work, flat, arch = problem.work, patches.flattened(problem.work), _arch(problem)
+    given, results = dict(zip(work.operands, operands)), dict[str, jax.Array]()
+    rounded = {name: a.astype(work.spec.compute_dtype) if name in ROLE_OF else a for name, a in given.items()}
+    arrays = {name: patches.as_matrix(work.spec, name, array) for name, array in rounded.items()}
     if config.product:
-        tiled = Product(work, problem.out_dtype, arch, config.product)
+        tiled = Product(flat, problem.out_dtype, arch, config.product)
         results |= product.run(arrays, tiling=tiled, interpret=problem.interpret)
     if config.filter_grad:
-        dw = filter_grad.run(arrays, tiling=FilterGrad(work, arch, config.filter_grad), interpret=problem.interpret)
-        results["dw"] = dw.astype(problem.out_dtypes[-1])
+        tiled_grad = FilterGrad(flat, arch, config.filter_grad)
+        results["dw"] = filter_grad.run(arrays, tiling=tiled_grad, interpret=problem.interpret)
+    if "dw" in work.results:
+        if "dw" not in results:
+            h, dz = results.get("h", arrays["x"]), results.get("dz", arrays["dy"])
+            results["dw"] = lax.dot(h.T, dz, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+        results["dw"] = results["dw"].astype(problem.out_dtypes[-1])
     if "dbias" in work.results:
-        results["dbias"] = work.channel_sums(work.times_slope(given["dy"].astype(spec.sum_dtype), given))
-    return [as_array(name, results[name]) if name in ROLE_OF else results[name] for name in work.results]
+        results["dbias"] = work.channel_sums(work.dz(given))
+    return [patches.as_array(work, name, results[name]) for name in work.results]
 
 
 def _arch(problem: Problem) -> Arch:

@@ -18,9 +18,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.panels import Ref
-from jconv.algorithms.mosaic.pointwise.tiling import PANEL, FilterGrad
+from jconv.algorithms.mosaic.pointwise.tiling import PANEL, FilterGrad, has_steps, sources
 from jconv.algorithms.mosaic.steps import Steps
-from jconv.work import PROLOGUE
+from jconv.work import CHANNELS_OF
 
 
 @functools.partial(jax.jit, static_argnames=("tiling", "interpret"))
@@ -28,12 +28,15 @@ def run(arrays: dict[str, jax.Array], *, tiling: FilterGrad, interpret: bool) ->
     """From matrices and vectors by the names of `jconv.work`, to (input channel, output channel)."""
     config, (_, inputs, outputs), (_, *tiles) = tiling.config, tiling.shape, tiling.counts
     covered = tiles[0] * config.inputs, tiles[1] * config.outputs
-    vectors = {name: panels.padded(arrays[name], covered[0]) for name in PROLOGUE if name in arrays}
+    vectors = {
+        side: {name: panels.padded(array, width) for name, array in arrays.items() if CHANNELS_OF.get(name) == role}
+        for side, role, width in zip(("x", "dy"), "xy", covered)
+    }
 
     def ring(width: int) -> Any:
         """The same memory, as it is copied and as it is multiplied. The interpreter would take them for two."""
         shape, dtype = (tiling.stages, width // PANEL, config.rows, PANEL), tiling.work.spec.compute_dtype
-        views = [panels.smem(shape, dtype, tiled) for tiled in (False, True)]
+        views = [panels.smem(shape, dtype, tiled) for tiled in (0, PANEL)]
         return views[1:] if interpret else plgpu.RefUnion(*views)
 
     copies = sum(tiling.widths.values()) // PANEL
@@ -56,7 +59,7 @@ def run(arrays: dict[str, jax.Array], *, tiling: FilterGrad, interpret: bool) ->
 
 def pointwise_filter_grad(
     gmem: dict[str, Ref],
-    vectors: dict[str, Ref],
+    vectors: dict[str, dict[str, Ref]],
     shares: Ref,
     rings: dict[str, Ref],
     arrived: Ref,
@@ -67,11 +70,10 @@ def pointwise_filter_grad(
     copied, smem = ({name: list(ring)[view] for name, ring in rings.items()} for view in (0, -1))
     rest, output_tile = panels.divided(lax.axis_index("block"), tiling.counts[2])
     lane, input_tile = panels.divided(rest, tiling.counts[1])
-    lefts = dict.fromkeys(gmem, output_tile * config.outputs) | {"x": input_tile * config.inputs}
-    turns, top = (
-        panels.turns(tiling.counts[0], lane, tiling.lanes),
-        lambda turn: (turn * tiling.lanes + lane) * config.rows,
-    )
+    lefts = dict.fromkeys(gmem, output_tile * config.outputs)
+    lefts |= dict.fromkeys(sources(work, "x"), input_tile * config.inputs)
+    turns = panels.turns(tiling.counts[0], lane, tiling.lanes)
+    top = lambda turn: (turn * tiling.lanes + lane) * config.rows
     pairs = list(itertools.product(range(config.inputs // PANEL), range(config.outputs // PANEL)))
 
     def fetch(turn: jax.Array) -> None:
@@ -80,22 +82,24 @@ def pointwise_filter_grad(
         @pl.when(turn < turns)
         def start() -> None:
             for name, ring in copied.items():
-                panels.fetch(gmem[name], top(turn), lefts[name], ring.at[slot], arrived.at[slot])
+                for i in range(ring.shape[1]):
+                    panels.fetch(gmem[name], top(turn), lefts[name] + i * PANEL, ring.at[slot, i], arrived.at[slot])
 
-    def enter(names: list[str], turn: jax.Array, slot: jax.Array) -> None:
-        ring, shape = smem[names[0]], (config.rows, PANEL)
+    def enter(side: str, turn: jax.Array, slot: jax.Array) -> None:
+        ring, shape = smem[side], (config.rows, PANEL)
+        wanted = panels.rows_within(tiling.shape[0], config.rows, top(turn), shape)
         for i in range(ring.shape[1]):
-            cells = {name: panels.read(smem[name].at[slot, i]).astype(jnp.float32) for name in names}
-            steps = Steps(work, panels.spread(vectors, lefts["x"] + i * PANEL, shape) if "x" in names else {})
-            ring[slot, i] = steps.enter(cells, panels.rows_within(tiling.shape[0], top(turn), shape)).astype(ring.dtype)
+            cells = {name: panels.read(smem[name].at[slot, i]).astype(jnp.float32) for name in sources(work, side)}
+            steps = Steps(work, panels.spread(vectors[side], lefts[side] + i * PANEL, shape))
+            ring[slot, i] = steps.enter(cells, wanted).astype(ring.dtype)
 
     def accumulate(*totals: Ref) -> None:
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
             _, slot = panels.divided(turn, tiling.stages)
             plgpu.barrier_wait(arrived.at[slot])
-            for names in [["x"]] * work.has_prologue + [["dy", "gate"]] * ("gate" in gmem):
-                enter(names, turn, slot)
+            for side in filter(functools.partial(has_steps, work), ("x", "dy")):
+                enter(side, turn, slot)
             plgpu.commit_smem()
             for total, (i, j) in zip(totals, pairs):
                 plgpu.wgmma(total, smem["x"].at[slot, i].transpose((1, 0)), smem["dy"].at[slot, j])

@@ -19,13 +19,13 @@ from jconv import compat
 Ref = Any
 Index = Any
 
-_LAYOUT = plgpu.Layout.WGMMA
+LAYOUT = plgpu.Layout.WGMMA
 
 
-def smem(shape: tuple[int, ...], dtype: np.dtype, tiled: bool = False) -> Any:
-    """Panels, which are the last two axes. Tensor cores want them declared `tiled`."""
-    swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
-    tiling = [plgpu.TilingTransform((8, shape[-1]))] * tiled  # type: ignore[abstract]
+def smem(shape: tuple[int, ...], dtype: np.dtype, tiled: int = 0) -> Any:
+    """Panels, which are the last two axes. Tensor cores want them declared `tiled`, in runs of that many columns."""
+    swizzle = plgpu.SwizzleTransform((tiled or shape[-1]) * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    tiling = [plgpu.TilingTransform((8, tiled))] if tiled else []  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(*tiling, swizzle))
 
 
@@ -33,35 +33,29 @@ def window(gmem: Ref, top: Index, left: Index, panel: Ref) -> Ref:
     return gmem.at[pl.ds(top, panel.shape[0]), pl.ds(left, panel.shape[1])]
 
 
-def fetch(gmem: Ref, top: Index, left: Index, panels: Ref, arrived: Ref) -> None:
-    """Arrives once for each panel."""
-    for i in range(panels.shape[0]):
-        plgpu.copy_gmem_to_smem(window(gmem, top, left + i * panels.shape[2], panels.at[i]), panels.at[i], arrived)
+def fetch(gmem: Ref, top: Index, left: Index, panel: Ref, arrived: Ref) -> None:
+    plgpu.copy_gmem_to_smem(window(gmem, top, left, panel), panel, arrived)
 
 
 def read(panel: Ref) -> jax.Array:
-    return plgpu.load(panel, *compat.WHOLE_LOAD, layout=_LAYOUT)
-
-
-def zeros(shape: tuple[int, int]) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _LAYOUT)
+    return plgpu.load(panel, *compat.WHOLE_LOAD, layout=LAYOUT)
 
 
 def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, ...]) -> dict[tuple[str, int], jax.Array]:
     """A panel's share of vectors with one number for each channel, as `Steps` takes them. They stay in the L1 cache."""
 
     def one(gmem: Ref) -> jax.Array:
-        row = plgpu.load(gmem.at[pl.ds(left, shape[1])], *compat.WHOLE_LOAD, layout=_LAYOUT.reduce(0), optimized=False)
-        return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, (1,)), _LAYOUT)
+        row = plgpu.load(gmem.at[pl.ds(left, shape[1])], *compat.WHOLE_LOAD, layout=LAYOUT.reduce(0), optimized=False)
+        return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, (1,)), LAYOUT)
 
     return {(name, 0): one(gmem) for name, gmem in vectors.items()}
 
 
-def rows_within(count: int, top: Index, shape: tuple[int, int]) -> Callable[[], jax.Array | None]:
+def rows_within(count: int, tile: int, top: Index, shape: tuple[int, int]) -> Callable[[], jax.Array | None]:
     """The steps turn the zeros past the last of `count` rows into values, which must stay out of sums."""
-    if count % shape[0] == 0:
+    if count % tile == 0:
         return lambda: None
-    return lambda: plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=_LAYOUT) < count - top
+    return lambda: plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=LAYOUT) < count - top
 
 
 def padded(array: jax.Array, *shape: int) -> jax.Array:

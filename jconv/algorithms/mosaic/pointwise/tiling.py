@@ -1,48 +1,60 @@
-"""The tiles of the two kernels, what they take of a multiprocessor, and which to try first.
-
-Each block is one warpgroup that does everything in turn, and lasts as long as the kernel. Two share a multiprocessor,
-so that one's steps overlap the other's products. Three or four are no faster, and leave too few registers for sums.
-"""
+"""The tiles of the two kernels, and what they take of a multiprocessor. Every block lasts as long as its kernel."""
 
 import dataclasses
 import functools
-import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
 from jconv.algorithms.portable.common import cdiv
-from jconv.work import CHANNELS_OF, Work
+from jconv.work import BESIDE_X, CHANNELS_OF, ROLE_OF, Work
 
 ROWS = 64  # Of one tensor-core instruction.
 PANEL = 64  # The most columns that one swizzled copy takes.
-TILE_STAGES = 2
-_BLOCKS = 2
+CONSUMERS = 2  # The warpgroups of a product's block that compute. One's steps overlap the other's products.
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 24
+_FILTER_GRAD_BLOCKS = 2  # On a multiprocessor, for the same reason.
 _MOST_STAGES = 8
 _SMEM_PER_BLOCK = 4096  # The driver's, the barriers, and the scratch of a sum across warps.
-_TILE_REGISTERS = 192  # Of a thread's 255. The rest are for addresses, and a panel on its way through the steps.
+_TILE_REGISTERS = 192  # Of a thread's. The rest are for addresses, and a panel on its way through the steps.
+
+
+def sources(work: Work, side: str) -> tuple[str, ...]:
+    """The arrays that the steps make an operand of: `h` on the side of "x", and `dz` on that of "dy"."""
+    others = BESIDE_X if side == "x" else ("gate", "y")
+    return side, *(name for name in others if name in work.operands)
+
+
+def has_steps(work: Work, side: str) -> bool:
+    return work.has_prologue if side == "x" else len(sources(work, side)) > 1
+
+
+def sizes(work: Work) -> tuple[int, int, int]:
+    """Rows, input channels and output channels."""
+    spec = work.spec
+    return spec.batch * math.prod(spec.size), spec.in_channels, spec.out_channels
 
 
 def _panel(width: int, itemsize: int = 2) -> int:
     return math.gcd(width, 2 * PANEL // itemsize)
 
 
-def _stages(arch: Arch, stage_bytes: int, other_bytes: int = 0) -> int:
-    return min((arch.smem_bytes // _BLOCKS - _SMEM_PER_BLOCK - other_bytes) // stage_bytes, _MOST_STAGES)
-
-
-def _lanes(arch: Arch, row_tiles: int, other_tiles: int) -> int:
-    return min(max(arch.cores * _BLOCKS // other_tiles, 1), row_tiles)
+def _stages(smem_bytes: int, stage_bytes: int) -> int:
+    return min((smem_bytes - _SMEM_PER_BLOCK) // stage_bytes, _MOST_STAGES)
 
 
 @dataclasses.dataclass(frozen=True)
 class ProductConfig:
-    rows: int
+    rows: int  # Of each consumer.
     depth: int  # Summed channels in a stage of the pipeline.
     columns: int
-    keeps_filter: bool = True  # In shared memory. Otherwise it streams with the rows.
+    keeps_filter: bool  # In shared memory. Otherwise it streams with the rows.
+    buffers: int  # Panels of each result that may be on their way out, and half as many as are on their way in.
+    is_joint: bool = False  # An input gradient sums the filter's too.
+    writes_operands: bool = False  # It writes the filter gradient's operands instead, where steps make them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,38 +72,18 @@ class Product:
 
     @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
-        spec = self.work.spec
-        channels = spec.in_channels, spec.out_channels
-        return spec.batch * math.prod(spec.size), *(channels if self.is_forward else channels[::-1])
+        rows, inputs, outputs = sizes(self.work)
+        return (rows, inputs, outputs) if self.is_forward else (rows, outputs, inputs)
 
     @functools.cached_property
     def counts(self) -> tuple[int, ...]:
-        """Of tiles, along each axis of `shape`."""
-        return tuple(map(cdiv, self.shape, (self.config.rows, self.config.depth, self.config.columns)))
+        """Of a block's tiles, along each axis of `shape`."""
+        return tuple(map(cdiv, self.shape, (CONSUMERS * self.config.rows, self.config.depth, self.config.columns)))
 
     @property
-    def lefts(self) -> tuple[str, ...]:
-        """The arrays that the prologue makes the left operand of."""
-        return ("x",) if self.is_forward else ("dy", "gate") if self.work.activation else ("dy",)
-
-    @property
-    def has_prologue(self) -> bool:
-        return self.work.has_prologue if self.is_forward else self.work.activation is not None
-
-    @property
-    def tiles(self) -> tuple[str, ...]:
-        """The arrays that the epilogue reads."""
-        if self.is_forward:
-            return ("residual",) * ("residual" in self.work.operands)
-        return ("x",) * self.work.has_prologue
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(name for name in self.work.results if name in ("y", "z")) or ("dx",)
-
-    @property
-    def totals(self) -> tuple[str, ...]:
-        return tuple(name for name in self.work.results if name in CHANNELS_OF and name != "dbias")
+    def lanes(self) -> int:
+        """The blocks that take turns at the rows of one tile of columns."""
+        return min(max(self.arch.cores // self.counts[2], 1), self.counts[0])
 
     @property
     def left_panel(self) -> int:
@@ -102,37 +94,79 @@ class Product:
         return _panel(self.config.columns, self.out_dtype.itemsize)
 
     @property
-    def lanes(self) -> int:
-        """The blocks that take turns at the rows of one tile of columns."""
-        return _lanes(self.arch, self.counts[0], self.counts[2])
+    def has_prologue(self) -> bool:
+        return has_steps(self.work, self.arrays.lefts[0])
+
+    def dtype(self, name: str) -> np.dtype:
+        """Of an array that it writes."""
+        return self.out_dtype if name in ("y", "dx") else self.work.spec.compute_dtype
+
+    @functools.cached_property
+    def arrays(self) -> "Arrays":
+        return _arrays(self.work, self.config.is_joint, self.config.writes_operands)
+
+    @property
+    def joint_shape(self) -> tuple[int, int]:
+        """A block's part of `dw`, as (columns, depth) and padded: the tensor cores want whole `ROWS` along one axis."""
+        columns, depth = self.config.columns, self.counts[1] * self.config.depth
+        return min((cdiv(columns, ROWS) * ROWS, depth), (columns, cdiv(depth, ROWS) * ROWS), key=math.prod)
+
+    @property
+    def joint_is_transposed(self) -> bool:
+        return self.joint_shape[0] % ROWS != 0
+
+    @property
+    def joint_accumulator(self) -> tuple[int, int]:
+        columns, depth = self.joint_shape
+        return (depth, columns) if self.joint_is_transposed else (columns, depth)
 
     @functools.cached_property
     def stages(self) -> int:
-        config = self.config
+        config, (lefts, entered, tiles, outputs, _) = self.config, self.arrays
         filter_bytes = 2 * config.depth * config.columns
-        per_cell = len(self.outputs) * self.out_dtype.itemsize + 2 * TILE_STAGES * len(self.tiles)
-        fixed = config.rows * config.columns * per_cell + config.keeps_filter * self.counts[1] * filter_bytes
-        stage = 2 * config.rows * config.depth * len(self.lefts) + (not config.keeps_filter) * filter_bytes
-        return _stages(self.arch, stage, fixed)
+        each_out = sum(self.dtype(name).itemsize for name in outputs) + 4 * len(tiles)
+        each_row = config.buffers * (self.out_panel * each_out + 2 * self.left_panel * len(entered))
+        each_row += 2 * sum(self.joint_shape) * config.is_joint
+        fixed = CONSUMERS * config.rows * each_row + config.keeps_filter * self.counts[1] * filter_bytes
+        stage = 2 * CONSUMERS * config.rows * config.depth * len(lefts) + (not config.keeps_filter) * filter_bytes
+        return _stages(self.arch.smem_bytes - fixed, stage)
+
+    @property
+    def registers(self) -> int:
+        """Of a thread, for its tiles. Twice the rows take twice the panel through the steps."""
+        config = self.config
+        cells = config.rows * (config.columns + config.depth // 2) + (config.rows - ROWS) * self.out_panel
+        cells += len(self.arrays.totals) * ROWS * config.columns // 2
+        return (cells + (math.prod(self.joint_shape) if config.is_joint else 0)) // THREADS
 
     @property
     def fits(self) -> bool:
-        config = self.config
-        cells = config.rows * (config.columns + config.depth // 2) + len(self.totals) * ROWS * config.columns
-        return self.stages >= 2 and cells <= THREADS * _TILE_REGISTERS
+        if self.config.is_joint and (min(self.left_panel, self.out_panel) < 32 or self.joint_accumulator[1] > 256):
+            return False
+        return self.registers <= _TILE_REGISTERS and self.stages >= 2
 
-    @property
-    def cost(self) -> float:
-        """A multiprocessor's cycles for each row, if memory did not bind. Padding counts, as do repeated prologues.
 
-        The constants are a least-squares fit to the times of `python -m benchmarks.pointwise --tilings`.
-        """
-        config, (_, steps, tiles) = self.config, self.counts
-        depth, columns = steps * config.depth * tiles, tiles * config.columns
-        instructions = 7 * depth * self.has_prologue + 2.4 * columns * (1 + len(self.totals) + 2 * len(self.tiles))
-        loads = depth / self.left_panel * (len(self.lefts) + (not config.keeps_filter) * config.columns / config.rows)
-        others = columns / self.out_panel * (len(self.outputs) + len(self.tiles))
-        return instructions / THREADS + 2 * loads + 1.6 * others + 185 * steps * tiles / config.rows
+class Arrays(NamedTuple):
+    """What a product reads and writes, by name."""
+
+    lefts: tuple[str, ...]  # What the steps make the left operand of.
+    entered: tuple[str, ...]  # That operand, if it is written.
+    tiles: tuple[str, ...]  # What the epilogue reads.
+    outputs: tuple[str, ...]  # What it writes.
+    totals: tuple[str, ...]  # What it sums over the rows.
+
+
+@functools.cache
+def _arrays(work: Work, is_joint: bool, writes_operands: bool) -> Arrays:
+    among = lambda names, *wanted: tuple(name for name in wanted if name in names)
+    totals = tuple(name for name in work.results if name in CHANNELS_OF and name != "dbias")
+    if "y" in work.results:
+        outputs = among(work.results, "y", "z", "u")
+        return Arrays(sources(work, "x"), among(work.results, "h"), among(work.operands, "residual"), outputs, totals)
+    written = lambda side, name: (name,) * (writes_operands and has_steps(work, side))
+    tiles = sources(work, "x") + among(work.operands, "dh") if work.has_prologue or is_joint else ()
+    outputs = tuple(name for name in work.results if ROLE_OF.get(name) == "x") or ("dx",)
+    return Arrays(sources(work, "dy"), written("dy", "dz"), tiles, outputs + written("x", "h"), totals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,63 +186,28 @@ class FilterGrad:
 
     @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
-        spec = self.work.spec
-        return spec.batch * math.prod(spec.size), spec.in_channels, spec.out_channels
+        return sizes(self.work)
 
     @functools.cached_property
     def counts(self) -> tuple[int, ...]:
         return tuple(map(cdiv, self.shape, (self.config.rows, self.config.inputs, self.config.outputs)))
 
-    @property
+    @functools.cached_property
     def widths(self) -> dict[str, int]:
         """Of each array that streams in."""
-        of_y = ("dy", "gate") if self.work.activation else ("dy",)
-        return {"x": self.config.inputs, **dict.fromkeys(of_y, self.config.outputs)}
+        sides = {"x": self.config.inputs, "dy": self.config.outputs}
+        return {name: width for side, width in sides.items() for name in sources(self.work, side)}
 
     @property
     def lanes(self) -> int:
         """The blocks that take turns at the rows of one tile of the filter. Each writes its share of the sum."""
-        return _lanes(self.arch, self.counts[0], math.prod(self.counts[1:]))
+        return min(max(self.arch.cores * _FILTER_GRAD_BLOCKS // math.prod(self.counts[1:]), 1), self.counts[0])
 
     @functools.cached_property
     def stages(self) -> int:
-        return _stages(self.arch, 2 * self.config.rows * sum(self.widths.values()))
+        return _stages(self.arch.smem_bytes // _FILTER_GRAD_BLOCKS, 2 * self.config.rows * sum(self.widths.values()))
 
     @property
     def fits(self) -> bool:
         config = self.config
         return self.stages >= 2 and config.inputs * config.outputs + config.rows * PANEL <= THREADS * _TILE_REGISTERS
-
-    @property
-    def cost(self) -> float:
-        config, tiles = self.config, math.prod(self.counts[1:])
-        stepped = config.inputs * self.work.has_prologue + config.outputs * (self.work.activation is not None)
-        width = sum(self.widths.values())
-        instructions = 8 * stepped / THREADS + (40 * width / PANEL + 100) / config.rows
-        shares = self.arch.cores * config.inputs * config.outputs / self.shape[0]
-        return tiles * (instructions + width / 32) + shares / 2
-
-
-def _even_tiles(size: int, largest: int, units: tuple[int, ...]) -> set[int]:
-    """Tiles that cover `size` with little to spare."""
-    fewest = cdiv(size, largest)
-    return {cdiv(size, count * unit) * unit for count in range(fewest, 4 * fewest + 2) for unit in units}
-
-
-@functools.cache
-def products(work: Work, out_dtype: np.dtype, arch: Arch) -> list[ProductConfig]:
-    """Those that fit, best guess first."""
-    spec = work.spec
-    depth, columns = (spec.in_channels, spec.out_channels)[:: 1 if "y" in work.results else -1]
-    depths, widths = (sorted(_even_tiles(n, 128, (32, PANEL) if n > 16 else (16,))) for n in (depth, columns))
-    configs = itertools.product((ROWS, 2 * ROWS), depths, widths, (True, False))
-    tilings = [Product(work, out_dtype, arch, ProductConfig(*config)) for config in configs]
-    return [tiling.config for tiling in sorted(tilings, key=lambda tiling: tiling.cost) if tiling.fits]
-
-
-@functools.cache
-def filter_grads(work: Work, arch: Arch) -> list[FilterGradConfig]:
-    sizes = (_even_tiles(channels, 256, (PANEL,)) for channels in (work.spec.in_channels, work.spec.out_channels))
-    configs = itertools.product((ROWS, 2 * ROWS), *map(sorted, sizes))
-    tilings = [FilterGrad(work, arch, FilterGradConfig(*config)) for config in configs]
-    return [tiling.config for tiling in sorted(tilings, key=lambda tiling: tiling.cost) if tiling.fits]

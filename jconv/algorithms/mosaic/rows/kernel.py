@@ -22,10 +22,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.rows.coordinates import Coordinates, divide
 from jconv.algorithms.mosaic.rows.thread_layout import Ref, ThreadLayout
 from jconv.algorithms.mosaic.rows.tiling import OUT_STAGES, Index, Tiling
-from jconv.algorithms.mosaic.steps import Cells, Steps, masked
+from jconv.algorithms.mosaic.steps import Cells, Steps
 
 Values = dict[Index, jax.Array]
 

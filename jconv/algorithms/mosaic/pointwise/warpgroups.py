@@ -1,0 +1,210 @@
+"""The body of the product kernel. One warpgroup of a block loads, and the others each multiply rows of their own.
+
+A turn is one tile of rows, and a step is one stage of the summed channels. Steps count on across turns, and so do
+panels. The left operand passes through registers, where the prologue meets it.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jconv.algorithms.mosaic.pointwise import panels, sums
+from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
+from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, Product
+from jconv.algorithms.mosaic.steps import Cells, Steps
+
+
+@dataclasses.dataclass(frozen=True)
+class _Warpgroup:
+    tiling: Product
+    lane: jax.Array
+    tile: jax.Array  # Of columns.
+    gmem: dict[str, Ref]
+    smem: dict[str, Ref]
+    barriers: dict[str, Ref]
+
+    @property
+    def turns(self) -> jax.Array:
+        return panels.turns(self.tiling.counts[0], self.lane, self.tiling.lanes)
+
+    @property
+    def left(self) -> jax.Array:
+        return self.tile * self.tiling.config.columns
+
+    def top(self, turn: jax.Array, consumer: Index) -> jax.Array:
+        return ((turn * self.tiling.lanes + self.lane) * CONSUMERS + consumer) * self.tiling.config.rows
+
+
+class Producer(_Warpgroup):
+    def run(self) -> None:
+        steps = self.tiling.counts[1]
+        if self.tiling.config.keeps_filter:
+            pl.loop(0, steps)(lambda k: self.fetch_filter(k, k, self.barriers["w"]))
+        pl.loop(0, self.turns * steps)(self.fetch)
+
+    def fetch(self, step: jax.Array) -> None:
+        tiling = self.tiling
+        (turn, k), (_, slot) = panels.divided(step, tiling.counts[1]), panels.divided(step, tiling.stages)
+        pl.when(step >= tiling.stages)(lambda: plgpu.barrier_wait(self.barriers["freed"].at[slot]))
+        filled = self.barriers["filled"].at[slot]
+        for consumer in range(CONSUMERS):
+            for name in tiling.arrays.lefts:
+                for i, start in enumerate(range(0, tiling.config.depth, tiling.left_panel)):
+                    panel, left = self.smem[name].at[slot, consumer, i], k * tiling.config.depth + start
+                    panels.fetch(self.gmem[name], self.top(turn, consumer), left, panel, filled)
+        if not tiling.config.keeps_filter:
+            self.fetch_filter(k, slot, filled)
+
+    def fetch_filter(self, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
+        _, count, columns, _ = self.smem["w"].shape
+        for i in range(count):
+            source = self.gmem["w"].at[k * count + i, pl.ds(self.left, columns)]
+            plgpu.copy_gmem_to_smem(source, self.smem["w"].at[slot, i], arrived)
+
+
+@dataclasses.dataclass(frozen=True)
+class Consumer(_Warpgroup):
+    index: jax.Array
+    interpret: bool
+
+    def run(self) -> None:
+        tiling = self.tiling
+        if tiling.arrays.tiles:
+            pl.loop(0, 2 * tiling.config.buffers)(self.fetch_tiles)
+        if tiling.config.keeps_filter:
+            plgpu.barrier_wait(self.barriers["w"])
+        if tiling.config.is_joint:
+            pl.run_scoped(self.take_turns, plgpu.ACC(tiling.joint_accumulator, jnp.float32))
+        else:
+            self.take_turns()
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def take_turns(self, dw: Ref | None = None) -> None:
+        tiling, row = self.tiling, self.lane * CONSUMERS + self.index
+        starts = range(0, tiling.config.columns, tiling.out_panel)
+        shares = [{name: sums.zeros(tiling.out_panel) for name in tiling.arrays.totals} for _ in starts]
+        shares = lax.fori_loop(jnp.int32(0), self.turns, functools.partial(self.turn, dw), shares)
+        if dw is not None:
+            self.gmem["dw"][row, self.tile] = dw[...]
+        if tiling.arrays.totals:
+            pl.when(self.index == 1)(lambda: plgpu.barrier_wait(self.barriers["summed"]))
+            for start, of_a_panel in zip(starts, shares):
+                for name, share in of_a_panel.items():
+                    sums.store(share, self.gmem[name], row, self.left + start)
+            pl.when(self.index == 0)(lambda: plgpu.barrier_arrive(self.barriers["summed"]))
+
+    def turn(self, dw: Ref | None, turn: jax.Array, shares: list[Cells]) -> list[Cells]:
+        config, steps = self.tiling.config, self.tiling.counts[1]
+
+        def product(totals: Ref) -> jax.Array:
+            if config.is_joint:  # Where a step's panels go in `dz` must be known now.
+                for k in range(steps):
+                    self.step(totals, turn, k)
+            else:
+                pl.loop(0, steps)(functools.partial(self.step, totals, turn))
+            return totals[...]
+
+        totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), jnp.float32))
+        shares = [self.finish(totals, turn, i, of_a_panel) for i, of_a_panel in enumerate(shares)]
+        if dw is not None:
+            h, dz = (self.smem[name].at[self.index] for name in ("h", "dz"))
+            first, second = (dz, h) if self.tiling.joint_is_transposed else (h, dz)
+            plgpu.wgmma(dw, first.transpose((1, 0)), second)
+            plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # Every warp reads all the rows, so all must be done before any writes the next.
+        return shares
+
+    def step(self, totals: Ref, turn: jax.Array, k: Index) -> None:
+        """Channels past the last meet zeros in the filter, and rows past the last are never stored."""
+        tiling, config, width = self.tiling, self.tiling.config, self.tiling.left_panel
+        step, in_stage = turn * tiling.counts[1] + k, config.depth // width
+        _, slot = panels.divided(step, tiling.stages)
+        plgpu.barrier_wait(self.barriers["filled"].at[slot])
+        for i in range(in_stage):
+            left = k * config.depth + i * width
+            operand = self.entered(slot, i, left)
+            if config.is_joint:
+                self.smem["dz"][self.index, :, left : left + width] = operand
+            if written := dict.fromkeys(tiling.arrays.entered, operand):
+                # Each tile of columns makes the whole operand, so they share the writing.
+                is_mine = panels.divided(step * in_stage + i, tiling.counts[2])[1] == self.tile
+                self.write(written, step * in_stage + i, turn, left, is_mine)
+            self.multiply(totals, operand, self.smem["w"].at[k if config.keeps_filter else slot, i].transpose((1, 0)))
+        plgpu.wgmma_wait(0)
+        is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
+        pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
+
+    def entered(self, slot: jax.Array, i: int, left: Index) -> jax.Array:
+        names = self.tiling.arrays.lefts
+        cells = {name: panels.read(self.smem[name].at[slot, self.index, i]) for name in names}
+        first = cells[names[0]]
+        if not self.tiling.has_prologue:
+            return first
+        steps = Steps(self.tiling.work, panels.spread(self.gmem["before"], left, first.shape))
+        return steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None).astype(first.dtype)
+
+    def multiply(self, totals: Ref, operand: jax.Array, w: Ref) -> None:
+        if not self.interpret:
+            return plgpu.wgmma(totals, operand, w)
+        panel = self.smem["operand"].at[self.index]  # The interpreter takes no operand from registers.
+        panel[...] = operand
+        plgpu.commit_smem()
+        plgpu.wgmma(totals, panel, w)
+        plgpu.wgmma_wait(0)
+
+    def finish(self, totals: jax.Array, turn: jax.Array, i: int, shares: Cells) -> Cells:
+        """Takes one panel through the epilogue."""
+        tiling, config, names = self.tiling, self.tiling.config, self.tiling.arrays
+        shape = rows, width = config.rows, tiling.out_panel
+        count, columns = turn * (config.columns // width) + i, slice(i * width, (i + 1) * width)
+        slot, left = panels.divided(count, 2 * config.buffers)[1], self.left + i * width
+        if names.tiles:
+            plgpu.barrier_wait(self.tiles_arrived(slot))
+        cells = {name: panels.read(self.smem[name].at[self.index, slot]).astype(jnp.float32) for name in names.tiles}
+        steps = Steps(tiling.work, panels.spread(self.gmem["after"], left, shape))
+        wanted = panels.rows_within(tiling.shape[0], CONSUMERS * rows, self.top(turn, self.index), shape)
+        values = steps.leave(totals[:, columns], cells, 0, wanted)
+        if config.is_joint or "h" in names.outputs:
+            values["h"] = steps.enter(cells, wanted).astype(tiling.dtype("h"))
+        if config.is_joint:
+            self.smem["h"][self.index, :, columns] = values["h"]
+        shares = {name: sums.added(share, values[name], self.interpret) for name, share in shares.items()}
+        self.write({name: values[name].astype(tiling.dtype(name)) for name in names.outputs}, count, turn, left)
+        if names.tiles:
+            self.fetch_tiles(count + 2 * config.buffers)
+        return shares
+
+    def write(self, values: Cells, count: jax.Array, turn: jax.Array, left: Index, is_mine: Index = True) -> None:
+        """Starts to store a panel of each. Its fence also serves whatever this warpgroup read or wrote before."""
+        buffers = self.tiling.config.buffers
+        staged = {name: self.smem[name].at[self.index, panels.divided(count, buffers)[1]] for name in values}
+        plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+        for name, panel in staged.items():
+            panel[...] = values[name]
+        plgpu.commit_smem()
+
+        @pl.when(is_mine)
+        def start() -> None:
+            for name, panel in staged.items():
+                target = panels.window(self.gmem[name], self.top(turn, self.index), left, panel)
+                plgpu.copy_smem_to_gmem(panel, target, commit_group=False)
+
+        plgpu.commit_smem_to_gmem_group()
+
+    def fetch_tiles(self, count: jax.Array) -> None:
+        config, width = self.tiling.config, self.tiling.out_panel
+        (turn, i), (_, slot) = panels.divided(count, config.columns // width), panels.divided(count, 2 * config.buffers)
+
+        @pl.when(turn < self.turns)
+        def start() -> None:
+            for name in self.tiling.arrays.tiles:
+                corner = self.top(turn, self.index), self.left + i * width
+                panels.fetch(self.gmem[name], *corner, self.smem[name].at[self.index, slot], self.tiles_arrived(slot))
+
+    def tiles_arrived(self, slot: jax.Array) -> Ref:
+        return self.barriers["tiles"].at[slot * CONSUMERS + self.index]
