@@ -86,7 +86,7 @@ def _batch_fused(
     if "w" in counts or "sum" in work.results or explicit:
         return _batch_composite(fused_p, operands, mapped_axes, work=work, **params)
     spec = work.spec
-    larger, at = spec.replace(batch=count * spec.batch), spec.layout.y[0]
+    larger = spec.replace(batch=count * spec.batch)
 
     def fold(role: Role, array: jax.Array, axis: int | None) -> jax.Array:
         stack = batching.bdim_at_front(array, axis, count)
@@ -94,7 +94,9 @@ def _batch_fused(
 
     folded = [a if role == "w" else fold(role, a, axis) for role, a, axis in zip(roles, operands, mapped_axes)]
     results = fused_p.bind(*folded, work=work.replace(spec=larger), **params)
-    return [y.reshape(*spec.y_shape[:at], count, *spec.y_shape[at:]) for y in results], [at] * len(results)
+    places = [(work.shape(name), spec.layout.axes(ROLE_OF[name])[0]) for name in work.results]
+    unfolded = [array.reshape(*shape[:at], count, *shape[at:]) for array, (shape, at) in zip(results, places)]
+    return unfolded, [at for _, at in places]
 
 
 def _batch_composite(

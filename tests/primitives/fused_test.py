@@ -25,24 +25,41 @@ SHAPES = dict(
 )
 EVERYTHING = dict(input_activation="silu", activation="gelu", moments=True)
 
+# A widening 1x1 layer, with what only dense layers take.
+DENSE_SHAPES = dict.fromkeys(("x", "input_residual", "input_factor"), (2, 3, 4, 5))
+DENSE_SHAPES |= dict.fromkeys(("input_centre", "input_scale", "input_bias"), (5,))
+DENSE_SHAPES |= dict(w=(1, 1, 5, 6), bias=(6,), gain=(6,), residual=(2, 3, 4, 6))
+JOIN = ("x", "w", "input_centre", "input_scale", "input_bias", "input_residual")
+DENSE = {
+    "everything": (tuple(DENSE_SHAPES), EVERYTHING | dict(gives_input=True)),
+    "a join, and a norm's correction": (JOIN, dict(input_activation="silu", moments=True, gives_input=True)),
+}
+
 
 def operands(*names):
     return {name: jnp.asarray(random(SHAPES[name], seed=i)) for i, name in enumerate(names or SHAPES)}
 
 
+def dense_operands(names):
+    return {name: jnp.asarray(random(DENSE_SHAPES[name], seed=i)) / 2 for i, name in enumerate(names)}
+
+
 def fused(arrays, **steps):
     x, w = arrays["x"], arrays["w"]
-    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=8, padding=1, precision="highest")
+    groups = x.shape[-1] // w.shape[2]
+    call = check_call(x.shape, w.shape, (x.dtype, w.dtype), groups=groups, padding="SAME", precision="highest")
     return primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)
 
 
-def with_lax(arrays, input_activation=None, activation=None, moments=False):
-    x = activations.resolve("", input_activation)(
-        (arrays["x"] - arrays.get("input_centre", 0)) * arrays.get("input_scale", 1) + arrays.get("input_bias", 0)
-    )
-    z = lax.conv_general_dilated(x, arrays["w"], (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 8, 1, "highest")
-    y = activations.resolve("", activation)(z + arrays.get("bias", 0) + arrays.get("residual", 0))
-    return [y, y.sum((0, 1, 2)), (y * y).sum((0, 1, 2))] if moments else [y]
+def with_lax(arrays, input_activation=None, activation=None, moments=False, gives_input=False):
+    x, w = arrays["x"], arrays["w"]
+    h = (x - arrays.get("input_centre", 0)) * arrays.get("input_scale", 1) + arrays.get("input_bias", 0)
+    h = activations.resolve("", input_activation)(h + arrays.get("input_residual", 0)) * arrays.get("input_factor", 1)
+    groups = x.shape[-1] // w.shape[2]
+    u = lax.conv_general_dilated(h, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), groups, 1, "highest")
+    z = (u + arrays.get("bias", 0)) * arrays.get("gain", 1) + arrays.get("residual", 0)
+    y = activations.resolve("", activation)(z)
+    return [y, *[y.sum((0, 1, 2)), (y * y).sum((0, 1, 2))] * moments, *[h] * gives_input]
 
 
 def loss_of(layer, **steps):
@@ -98,6 +115,47 @@ class FusedTest(ConvTestCase):
             return jax.value_and_grad(loss_of(both))
 
         self.assert_agree(mapped, operands(), input_activation="relu")
+
+    @parameterized.parameters(*DENSE)
+    def test_derivatives_of_a_dense_layers_steps(self, name):
+        def derivatives(f):
+            grad = jax.grad(loss_of(f))
+            norm = lambda a: sum(jnp.vdot(g, g) for g in grad(a).values())
+            moved = lambda a: jax.jvp(f, [a], [a])[1]
+            return lambda a: (
+                jax.jvp(f, [a], [a]),
+                jax.jvp(grad, [a], [a]),
+                *(jax.grad(g)(a) for g in (norm, loss_of(moved))),
+            )
+
+        names, steps = DENSE[name]
+        self.assert_agree(derivatives, dense_operands(names), **steps)
+
+    @parameterized.parameters(*DENSE)
+    def test_a_dense_layers_gradient_by_each_operand_alone_and_of_each_result(self, name):
+        def each(f):
+            by_one = lambda a, name: jax.grad(lambda value: loss_of(f)(a | {name: value}))(a[name])
+            of_one = lambda a, i: jax.grad(loss_of(lambda a: [f(a)[i]]))(a)
+            alone = [name for name in ("w", "input_residual", "input_factor", "gain") if name in names]
+            return lambda a: ([by_one(a, name) for name in alone], [of_one(a, i) for i in (1, 3)])
+
+        names, steps = DENSE[name]
+        self.assert_agree(each, dense_operands(names), **steps)
+
+    @parameterized.parameters(("input_residual", False), ("x", True))
+    def test_vmap_of_a_layer_that_gives_its_input(self, name, moments):
+        def mapped(f):
+            both = lambda a: jax.vmap(lambda value: f(a | {name: value}))(jnp.stack([a[name], 2 * a[name]]))
+            return jax.value_and_grad(loss_of(both))
+
+        self.assert_agree(mapped, dense_operands(JOIN), input_activation="relu", moments=moments, gives_input=True)
+
+    def test_a_joins_backward_pass_is_one_piece_of_work(self):
+        arrays, (_, steps) = dense_operands(JOIN), DENSE["a join, and a norm's correction"]
+        out, pull_back = jax.vjp(lambda a: fused(a, **steps), arrays)
+        eqns = jax.make_jaxpr(pull_back)(out).eqns
+        (work,) = (eqn.params["work"] for eqn in eqns if any(var.aval.ndim > 1 for var in eqn.outvars))
+        self.assertContainsSubset(["dy", "dh", "dsum", "dsquares"], work.operands)
 
     def test_vmap_over_x_stays_fused(self):
         arrays = operands("x", "w", "bias")
