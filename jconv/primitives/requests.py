@@ -11,7 +11,7 @@ from jconv.planning.candidates import Request
 from jconv.planning.options import Options
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
-from jconv.spec import ROLES, ConvSpec
+from jconv.spec import ROLES
 from jconv.work import DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
@@ -45,14 +45,14 @@ def requests(
     return [pose(work) for work in works if work.passes]
 
 
-def takes_steps(spec: ConvSpec, options: Options, step: str) -> bool:
-    """Whether to hand the fused primitives such steps as `step`, an operand of `jconv.work`, as a program is traced.
+def takes_steps(work: Work, options: Options) -> bool:
+    """Whether to hand the fused primitives the steps of a forward pass, as a program is traced.
 
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     """
+    spec = work.spec
     if not spec.is_dense:
-        return step not in DENSE_ONLY
-    work = Work(spec, ("x", "w", step), ("y",))
+        return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
     return candidates.has_a_kernel(Request.pose(work, [spec.compute_dtype], options, card, placement.Placement()))

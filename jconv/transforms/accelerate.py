@@ -14,8 +14,8 @@ from jconv.transforms.routing import Router
 def accelerate(f: tracing.F) -> tracing.F:
     """`f`, with every lax convolution, forward or backward, on jconv's algorithms. No dtype changes.
 
-    The norms, biases and activations around a depthwise or a large 1x1 convolution are fused into its kernel, on a card
-    that has one; `explain` shows which.
+    The norms, biases and activations around a depthwise layer, or a large 1x1 or `Dense` one, are fused into its
+    kernel, on a card that has one; `explain` shows which.
 
     `f` may be a model, a loss, a gradient or a whole training step, with any control flow and custom derivatives
     inside. Only the arrays among its arguments are traced, and updates to Flax NNX modules among them survive.
@@ -42,5 +42,11 @@ class Accelerator(Router):
     def enters(self, op: Op) -> bool:
         ours = (primitives.forward_p, primitives.fused_p)
         return super().enters(op) or any(
-            inner.eqn.primitive in ours or products.hides(inner, self.rules) for inner in op.walk()
+            inner.eqn.primitive in ours or _is_a_half_product(inner) or products.hides(inner, self.rules)
+            for inner in op.walk()
         )
+
+
+def _is_a_half_product(op: Op) -> bool:
+    """Whether `op` may be a `Dense` layer that a kernel takes."""
+    return op.name == "dot_general" and op.outputs[0].dtype.name in ("float16", "bfloat16")

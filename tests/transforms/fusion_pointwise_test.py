@@ -13,8 +13,7 @@ import jconv
 import precision
 from benchmarks import models
 from jconv.algorithms.mosaic import pointwise
-from jconv.transforms.fusion import widening
-from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, unpacked, walk
+from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, unpacked
 from tests.transforms.programs import normal, relative_error
 
 
@@ -40,17 +39,15 @@ class SmallLayerTest(FusionTestCase):
         super().setUp()
         self.enter_context(jconv.options(target="sm_90"))
         self.enter_context(mock.patch.object(pointwise, "_LEAST_BYTES", 0))
-        self.enter_context(mock.patch.object(widening, "_LEAST_BYTES", 0))
 
     def test_every_norm_of_a_block_but_the_last_is_inside_kernels(self):
         fast, arrays = precision.autocast(inverted_residual), block_operands()
         middle = "input_scale input_bias silu conv moments"
         into = ["conv moments", "input_scale input_bias conv moments", middle, middle]
         self.assertEqual(fused(fast, arrays), into)
-        self.assertIn("dot_general", [op.name for op in walk(jax.grad(lambda a: fast(a).sum()), arrays)])  # Widening.
         self.assert_agree(fast, inverted_residual, arrays, rtol=1e-2)
 
-    def test_second_derivatives_through_a_widening_norm(self):
+    def test_second_derivatives_through_the_norms(self):
         arrays, dy = block_operands(), normal(7, 2, 5, 6, C)
 
         def curvature(f):
@@ -64,15 +61,18 @@ class SmallLayerTest(FusionTestCase):
         f = precision.autocast(lambda x: conv(norm(conv(x, arrays["widen"]), bias=0.0), arrays["w"][:1, :1]))
         np.testing.assert_allclose(f(jnp.full((2, 16, 16, C), 0.7)), 0, atol=2e-2)
 
-    def test_a_frozen_bottleneck(self):
+    @parameterized.parameters((0.3, "conv bias residual relu"), (1, "input_scale input_bias input_residual relu conv"))
+    def test_a_frozen_bottleneck(self, factor, join):
+        """A scale above 1 is not folded ahead of a sum, and then the next layer takes both."""
         v, s, b, x = map(operands().get, "vsbx")
+        s *= factor
 
         def f(x):
             h = jax.nn.relu(conv(x, v) * s + b)
             return conv(jax.nn.relu(conv(h, v) * s + b + h), v)
 
         frozen = jconv.freeze(precision.autocast(f), x)
-        self.assertEqual(fused(frozen, x), ["conv bias relu", "conv bias residual relu"])
+        self.assertEqual(fused(frozen, x), ["conv bias relu", join])
         jconv.testing.assert_close(frozen(x), f(x), 3e-3)
 
     def test_a_depthwise_layer_keeps_its_bias_and_activation(self):

@@ -12,6 +12,7 @@ from jconv.layout import Role
 from jconv.ops.shared import arguments
 from jconv.ops.shared.call import ConvCall
 from jconv.primitives.requests import takes_steps
+from jconv.work import Work
 
 
 class Prologue(NamedTuple):
@@ -66,8 +67,8 @@ def _epilogue(call: ConvCall, steps: Epilogue) -> dict[str, Any]:
 
 
 def _is_fusible(call: ConvCall, step: str, dtype: Any) -> bool:
-    spec = call.spec
-    return not spec.is_integer and dtype == spec.compute_dtype and takes_steps(spec, call.options, step)
+    spec, work = call.spec, Work(call.spec, ("x", "w", step), ("y",))
+    return not spec.is_integer and dtype == spec.compute_dtype and takes_steps(work, call.options)
 
 
 def _keywords(

@@ -44,7 +44,7 @@ class Fused(Op):
 
 
 class Rewrite(NamedTuple):
-    """`op` in place of the ops that it `replaces`. It runs after all of `after`."""
+    """`op` in place of the ops that it `replaces`. It runs after all of `after`; its results' readers wait."""
 
     op: Fused
     replaces: Collection[Op]
@@ -91,8 +91,18 @@ class Graph:
             for value in dict.fromkeys(op.inputs):
                 self.users[value].remove(op)
         self._order[rewrite.op] = position, turn + 1
+        early = self._early_readers(rewrite.op.outputs, position)
+        turn = max([turn + 1, *(self._order[op][1] for op in early)])
+        self._order.update((op, (position, turn + i)) for i, op in enumerate(early, 1))
         self.producers.update(dict.fromkeys(rewrite.op.outputs, rewrite.op))
         self._link(rewrite.op)
+
+    def can_apply(self, rewrite: Rewrite) -> bool:
+        """Whether the ops that read its results too early can wait: it needs none of them, and none has an effect."""
+        position, _ = max(self._order[op] for op in rewrite.after)
+        early = self._early_readers(rewrite.op.outputs, position, rewrite.replaces)
+        made = {value for op in (rewrite.op, *early) for value in op.outputs}
+        return made.isdisjoint(rewrite.op.inputs) and not any(op.eqn.effects for op in early)
 
     def program(self) -> Program:
         """Without the ops that had users at first and have none now, such as the squares that moments summed."""
@@ -140,6 +150,16 @@ class Graph:
         if op is not None and op.name == "convert_element_type" and holds(value.aval.dtype, op.inputs[0].aval.dtype):
             return op.inputs[0]
         return value
+
+    def _early_readers(self, values: Sequence[Value], position: int, but: Collection[Op] = ()) -> list[Op]:
+        """The ops up to `position` that need any of `values`, in order."""
+        found, waiting = set[Op](), list(values)
+        for value in waiting:
+            for op in self.users[value]:
+                if op not in found and op not in but and self._order[op][0] <= position:
+                    found.add(op)
+                    waiting += op.outputs
+        return sorted(found, key=self._order.__getitem__)
 
     def _link(self, op: Op) -> None:
         for value in dict.fromkeys(op.inputs):

@@ -1,4 +1,4 @@
-"""A forward convolution with the steps that patterns have given it so far."""
+"""A forward convolution or a `Dense` layer, with the steps that patterns have given it so far."""
 
 from __future__ import annotations
 
@@ -18,13 +18,18 @@ from jconv.planning import options
 from jconv.planning.options import Options
 from jconv.primitives.requests import takes_steps
 from jconv.rounding import round_operand
-from jconv.transforms.fusion import affine
-from jconv.transforms.fusion.graph import Dtypes, Fused, fits_float32
+from jconv.transforms.fusion import affine, dense
+from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
 from jconv.transforms.fusion.moments import Moment
-from jconv.transforms.fusion.steps import Channels, Step, operands_of
+from jconv.transforms.fusion.steps import Channels, Step, operands_of, ops_of
 from jconv.work import Work
 
-ROOTS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.name, "fused")
+CONVOLUTIONS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.name, "fused")
+ROOTS = (*CONVOLUTIONS, "dot_general")
+
+# The operand that each kind of step becomes.
+_BEFORE = {"shift": "input_bias", "scale": "input_scale", "residual": "input_residual", "factor": "input_factor"}
+_AFTER = {"shift": "bias", "scale": "gain", "residual": "residual"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,7 +39,7 @@ class FusedLayer(Fused):
     def rounds(self, value: Value, dtype: np.dtype) -> bool:
         """Whether all that it does with `value` is to convolve it in `dtype`."""
         layer = self.layer
-        others = [*layer.op.inputs[1:], *operands_of(layer.epilogue)]
+        others = [*layer.inputs[1:], *operands_of(layer.epilogue)]
         return (
             value is layer.x and value not in others and not layer.prologue and layer.work.spec.compute_dtype == dtype
         )
@@ -45,17 +50,27 @@ class Layer:
     op: Op  # As it was written.
     work: Work  # What that op computes, in the dtype that it will run in.
     options: Options
+    inputs: Sequence[Value]  # The operands of `work`.
+    output: Value
+    absorbed: Sequence[Op] = ()  # The pad or the transposes that `work` has taken over.
     prologue: Sequence[Step] = ()
     epilogue: Sequence[Step] = ()
     moments: Sequence[Moment] = ()
-    unpadded: Value | None = None  # Its input, if `work` has taken over the pad that `op` reads.
+    given: Sequence[Value] = ()  # The forms of the prologue's result that other ops read too.
 
     @classmethod
-    def of(cls, op: Op, dtypes: Dtypes) -> Layer | str | None:
-        """None unless `op` is a forward convolution, and a reason if it is one that no pattern may touch."""
+    def of(cls, op: Op, graph: Graph) -> Layer | str | None:
+        """None unless `op` is such a layer, and a reason if it is one that no pattern may touch."""
         if isinstance(op, Fused):
             return op.layer if isinstance(op, FusedLayer) else None
-        if op.name == "conv_general_dilated":
+        dtypes, inputs, output, absorbed = graph.dtypes, op.inputs, op.outputs[0], list[Op]()
+        if op.name == "dot_general":
+            is_half = dtypes.computed(op, inputs[0].dtype).itemsize == 2  # No kernel takes any other.
+            if not is_half or not (product := dense.recognise(graph, op)):
+                return None
+            work, inputs, output = Work.of(product.spec, "forward"), [product.x, product.w], product.y
+            absorbed += product.transposes
+        elif op.name == "conv_general_dilated":
             x, w = (value.aval for value in op.inputs)
             found = lax_conv.recognise(x.shape, w.shape, op.params, x.dtype)
             if found is None or found.pass_name != "forward" or op.is_backward:
@@ -69,26 +84,41 @@ class Layer:
             work = work.replace(spec=work.spec.replace(compute_dtype=dtype, precision=lax.Precision.DEFAULT))
         if dtypes.is_pinned(op):
             return "it is pinned"
-        if not fits_float32(dtype) or dtypes.stored(op.outputs[0]) != dtype:
+        if not fits_float32(dtype) or dtypes.stored(output) != dtype:
             return "it does not compute and give one of float16, bfloat16 and float32"
         if work.spec.is_empty or work.spec.replace(batch=1).is_symbolic:
             return "it is empty, or its size is symbolic"
-        if work.results != ("y",) or op.inputs[0] in op.inputs[1:]:
+        if work.results != ("y",) or inputs[0] in inputs[1:]:
             return "it gives more than its output, or reads its input twice"
-        return cls(op, work, op.params.get("options") or options.current())
+        return cls(op, work, op.params.get("options") or options.current(), inputs, output, absorbed)
 
-    def why_no_kernel(self, step: str) -> str | None:
-        """For patterns that need one to put their steps in. `step`, an operand's name, stands for them all."""
-        gains = self.prologue or takes_steps(self.work.spec, self.options, step)
-        return None if gains else "no kernel for this card gains by its steps"
+    def why_no_kernel_at_all(self) -> str | None:
+        """Whatever its steps: those on both sides gain the most."""
+        return self._why_not(Work(self.work.spec, ("x", "w", "input_bias", "bias"), ("y",)))
+
+    def why_no_kernel(self, **changes: Any) -> str | None:
+        """For the steps that it would have once `extended`."""
+        new = dataclasses.replace(self, **changes)
+        names = [_BEFORE.get(step.kind) for step in new.prologue] + [_AFTER.get(step.kind) for step in new.epilogue]
+        operands = tuple(dict.fromkeys(filter(None, [*new.work.operands, *names])))
+        results = ("y", *("sum", "squares") * bool(new.moments), *("h",) * bool(new.given))
+        return self._why_not(Work(new.work.spec, operands, results, **new._activations))
+
+    def _why_not(self, work: Work) -> str | None:
+        return None if takes_steps(work, self.options) else "no kernel for this card gains by its steps"
+
+    @property
+    def _activations(self) -> dict[str, Any]:
+        before, after = _activation(self.prologue), _activation(self.epilogue)
+        return {"input_activation": before or self.work.input_activation, "activation": after or self.work.activation}
 
     @property
     def x(self) -> Value:
-        return self.prologue[0].source if self.prologue else self.unpadded or self.op.inputs[0]
+        return self.prologue[0].source if self.prologue else self.inputs[0]
 
     @property
     def y(self) -> Value:
-        return self.epilogue[-1].result if self.epilogue else self.op.outputs[0]
+        return self.epilogue[-1].result if self.epilogue else self.output
 
     @property
     def x_channels(self) -> Channels:
@@ -98,13 +128,15 @@ class Layer:
     def y_channels(self) -> Channels:
         return Channels.of(self.work.spec.y_shape, self.work.spec.layout.y[1])
 
-    def extended(self, dtypes: Dtypes, **changes: Any) -> FusedLayer:
-        """This layer with more steps, as one op."""
+    def extended(self, graph: Graph, op: Op, **changes: Any) -> Rewrite:
+        """One op in place of `op`, which is this layer, and of its new steps."""
         new = dataclasses.replace(self, **changes)
-        inputs = list(dict.fromkeys([new.x, *self.op.inputs[1:], *operands_of([*new.prologue, *new.epilogue])]))
-        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments)]
-        compute = functools.partial(new._compute, dtypes)
-        return FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
+        inputs = list(dict.fromkeys([new.x, *new.inputs[1:], *operands_of([*new.prologue, *new.epilogue])]))
+        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given]
+        compute = functools.partial(new._compute, graph.dtypes)
+        fused = FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
+        ops = [each for each in (op, *new.absorbed, *ops_of([*new.prologue, *new.epilogue])) if each in graph]
+        return Rewrite(fused, [*ops, *(moment.op for moment in new.moments if moment.op in graph)], ops)
 
     def convolved(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> tuple[Any, Any]:
         """The two operands of its product, with the prologue left to XLA."""
@@ -114,8 +146,9 @@ class Layer:
 
     def _operands(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> dict[str, Any]:
         work, spec = self.work, self.work.spec
-        operands = {name: arrays[value] for name, value in zip(work.operands[1:], self.op.inputs[1:])}
-        operands["x"] = jnp.asarray(arrays[self.x], spec.compute_dtype).reshape(spec.x_shape)
+        operands = {name: arrays[value] for name, value in zip(work.operands[1:], self.inputs[1:])}
+        like_x = lambda value: jnp.asarray(arrays[value], spec.compute_dtype).reshape(spec.x_shape)
+        operands |= {"x": like_x(self.x), "w": jnp.reshape(operands["w"], spec.w_shape)}
         if self.prologue:
             folded = affine.fold(self.prologue, arrays, spec.in_channels)
             first = next(step for step in self.prologue if step.computes)
@@ -123,6 +156,11 @@ class Layer:
                 # `autocast` would round the centre as it has `x`, and a channel that equals it would then give zero.
                 folded = folded._replace(centre=round_operand(folded.centre, spec.compute_dtype, jnp.float32))
             operands |= {f"input_{name}": vector for name, vector in folded._asdict().items() if vector is not None}
+        for step in self.prologue:
+            if step.kind in ("residual", "factor"):
+                operands[_BEFORE[step.kind]] = like_x(step.operand)
+        if scales := [step for step in self.epilogue if step.kind == "scale"]:
+            operands["gain"] = affine.fold(scales, arrays, spec.out_channels).scale
         for step in self.epilogue:
             if step.kind == "shift":
                 operands["bias"] = affine.fold([step], arrays, spec.out_channels).bias
@@ -135,16 +173,17 @@ class Layer:
         if not (work.is_fused or self.prologue or self.epilogue or self.moments):
             x, w = operands["x"], operands["w"]
             return [primitives.convolve("forward", x, w, spec=spec, out_dtype=x.dtype, options=self.options)]
-        y, *sums = primitives.convolve_fused(
+        y, *rest = primitives.convolve_fused(
             **operands,
             spec=spec,
             options=self.options,
-            input_activation=_activation(self.prologue) or work.input_activation,
-            activation=_activation(self.epilogue) or work.activation,
+            **self._activations,
             moments=bool(self.moments),
+            gives_input=bool(self.given),
         )
-        moments = (each.read(sums, y, spec.layout.y[1]) for each in self.moments)
-        return [y.reshape(self.y.aval.shape).astype(dtypes.stored(self.y)), *moments]
+        as_value = lambda array, value: array.reshape(value.aval.shape).astype(dtypes.stored(value))
+        moments = (each.read(rest[:2], y, spec.layout.y[1]) for each in self.moments)
+        return [as_value(y, self.y), *moments, *(as_value(rest[-1], value) for value in self.given)]
 
 
 def _activation(steps: Sequence[Step]) -> str | None:

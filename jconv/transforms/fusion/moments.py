@@ -46,7 +46,7 @@ def moments_of(graph: Graph, y: Value, channels: Channels) -> list[Moment]:
     """The ops that give `y`'s moments in float32. The ops that lead to them are left for dead-code elimination."""
     # A value, its channel axis, the power of `y` and the divisor in it, whether nothing has been summed yet,
     # and whether `y` is centred.
-    found, waiting = [], [(y, channels.axis(y) or 0, 1, 1.0, True, False)]
+    found, waiting = [], [(y, axis, 1, 1.0, True, False) for axis in [channels.axis(y)] if axis is not None]
     for value, axis, power, divisor, is_whole, is_centred in waiting:
         for op in graph.users[value]:
             if not graph.is_free(op) or len(op.outputs) != 1:

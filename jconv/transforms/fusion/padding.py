@@ -8,7 +8,7 @@ import jax
 from jconv.ir import spellings
 from jconv.ir.program import Op
 from jconv.transforms.fusion.graph import Graph, Rewrite
-from jconv.transforms.fusion.layer import ROOTS, Layer
+from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
 from jconv.transforms.fusion.pattern import Pattern
 
 
@@ -16,7 +16,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     pad = graph.producers.get(op.inputs[0]) if op.inputs else None
     if pad is None or pad.name != "pad":
         return None
-    if not isinstance(layer := Layer.of(op, graph.dtypes), Layer):
+    if not isinstance(layer := Layer.of(op, graph), Layer):
         return layer
     (x, fill), spec, config = pad.inputs, layer.work.spec, pad.params["padding_config"]
     if any(jax.export.is_symbolic_dim(n) for edges in config for n in edges):
@@ -34,7 +34,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if any(max(edges) >= reach for edges, reach in zip(padding, spec.reach)):
         return "its padding would be as wide as its filter"
     work = layer.work.replace(spec=spec.replace(size=spec.layout.pick("x", x.aval.shape)[2:], padding=padding))
-    return Rewrite(layer.extended(graph.dtypes, work=work, unpadded=x), [op, pad], [op])
+    return layer.extended(graph, op, work=work, inputs=[x, *layer.inputs[1:]], absorbed=[pad])
 
 
-PATTERN = Pattern("padding", ROOTS, _match)
+PATTERN = Pattern("padding", CONVOLUTIONS, _match)

@@ -13,13 +13,13 @@ from jax import lax
 
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite
-from jconv.transforms.fusion.layer import ROOTS, Layer
+from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
 from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    layer = Layer.of(op, graph.dtypes)
+    layer = Layer.of(op, graph)
     if not isinstance(layer, Layer) or not layer.work.spec.is_plain_product:
         return None
     moments, dtype = moments_of(graph, layer.y, layer.y_channels), layer.work.spec.compute_dtype
@@ -59,4 +59,4 @@ def _sums_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return _sums_of_wide(dtype, y), (dy.sum(axes), 2 * (y * dy).sum(axes))
 
 
-PATTERN = Pattern("statistics", ROOTS, _match)
+PATTERN = Pattern("statistics", CONVOLUTIONS, _match)

@@ -13,7 +13,7 @@ from jconv.ir.program import Op, Value
 from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32, holds, is_split
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
-_MOST_STEPS = 32  # Each step is judged with all those before it, so an endless chain would take quadratic time.
+MOST_STEPS = 32  # Each step is judged with all those before it, so an endless chain would take quadratic time.
 
 
 class Channels(NamedTuple):
@@ -34,7 +34,7 @@ class Channels(NamedTuple):
 class Step(NamedTuple):
     """`result` from `source`. `name` is an op's or an activation's, and `operand` is the op's other one."""
 
-    kind: Literal["view", "cast", "shift", "scale", "residual", "activation"]
+    kind: Literal["view", "cast", "shift", "scale", "residual", "factor", "activation"]
     name: str
     source: Value
     result: Value
@@ -52,20 +52,24 @@ class Step(NamedTuple):
 
 def before(graph: Graph, readers: frozenset[Op], value: Value, channels: Channels) -> Iterator[Step]:
     """The steps that lead to an operand of `readers`, last first, as long as nothing else reads their results."""
-    for _ in range(_MOST_STEPS):
-        if value not in graph.producers or not graph.only_feeds(value, readers):
+    for _ in range(MOST_STEPS):
+        if not graph.only_feeds(value, readers) or not (found := into(graph, value, channels)):
             return
-        producer = graph.producers[value]
-        steps = [*activations(graph, value), *(as_step(graph, producer, v, channels) for v in producer.inputs)]
-        if (step := next((step for step in steps if step and step.result is value), None)) is None:
-            return
-        yield step
-        value, readers = step.source, step.ops
+        yield found[0]
+        value, readers = found[0].source, found[0].ops
+
+
+def into(graph: Graph, value: Value, channels: Channels) -> list[Step]:
+    """The step whose result `value` is. A sum or a product of two arrays is one from each."""
+    if (producer := graph.producers.get(value)) is None:
+        return []
+    activation = [step for step in activations(graph, value) if step.result is value][:1]
+    return activation or [step for v in producer.inputs if (step := as_step(graph, producer, v, channels))]
 
 
 def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:
     """The steps that follow `value`, as long as nothing else reads their sources."""
-    for _ in range(_MOST_STEPS):
+    for _ in range(MOST_STEPS):
         if not graph.users[value]:
             return
         steps = [*activations(graph, value), as_step(graph, graph.users[value][0], value, channels)]
@@ -108,8 +112,10 @@ def as_step(graph: Graph, op: Op, source: Value, channels: Channels) -> Step | N
     if (operand := _per_channel(graph, other, axis)) is not None and (is_first or op.name != "div"):
         name = op.name if is_first or op.name != "sub" else "rsub"
         return Step("scale" if op.name in ("mul", "div") else "shift", name, source, result, ops, operand)
-    if op.name == "add" and other.aval.shape == result.aval.shape and other.aval.sharding == result.aval.sharding:
-        return Step("residual", op.name, source, result, ops, graph.before_widening(other))
+    is_alike = other.aval.shape == result.aval.shape and other.aval.sharding == result.aval.sharding
+    if is_alike and op.name in ("add", "mul"):
+        operand = graph.before_widening(other)
+        return Step("residual" if op.name == "add" else "factor", op.name, source, result, ops, operand)
     return None
 
 
@@ -133,8 +139,8 @@ def why_not_in_kernel(graph: Graph, step: Step, dtype: np.dtype) -> str | None:
 
 def why_none_beyond(graph: Graph, run: Sequence[Step], neighbours: Sequence[Op], is_shared: bool) -> str:
     """Why a chain ends after `run`, given the ops on its far side."""
-    if len(run) == _MOST_STEPS:
-        return f"it has more than {_MOST_STEPS} steps"
+    if len(run) == MOST_STEPS:
+        return f"it has more than {MOST_STEPS} steps"
     if is_shared:
         return "an intermediate has another user, so it is written anyway"
     if not neighbours:
@@ -146,6 +152,10 @@ def why_none_beyond(graph: Graph, run: Sequence[Step], neighbours: Sequence[Op],
     if any(map(is_split, neighbours[0].inputs)):
         return f"the {neighbours[0].name} beside it is no step that a kernel takes of an array split over a mesh"
     return f"the {neighbours[0].name} beside it is neither a whole named activation nor one number for each channel"
+
+
+def is_a_bias(steps: Iterable[Step]) -> bool:
+    return [step.kind for step in steps if step.computes] == ["shift"]
 
 
 def operands_of(steps: Iterable[Step]) -> list[Value]:

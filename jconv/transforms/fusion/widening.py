@@ -2,10 +2,10 @@
 
 Those of `y = x @ w` are `sum(x) @ w` and the diagonal of `w.T @ (x.T @ x) @ w`, so the norm's share of the gradient
 need not be added to the wide `dy`. Their values are still summed from `y`: it is the rounded `y` that is normalised.
+A kernel that has taken the moments adds that share as it reads `dy`, which costs less still.
 """
 
-import dataclasses
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jconv.rounding import round_operand
 from jconv.spec import ConvSpec
 from jconv.transforms.fusion import statistics
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite, is_split
-from jconv.transforms.fusion.layer import ROOTS, FusedLayer, Layer
+from jconv.transforms.fusion.layer import CONVOLUTIONS, FusedLayer, Layer
 from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
 
@@ -27,11 +27,11 @@ _ROWS_PER_BLOCK = 2048
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    layer = Layer.of(op, graph.dtypes)
+    layer = Layer.of(op, graph)
     if not isinstance(layer, Layer) or not layer.work.spec.is_plain_product or layer.work.is_fused:
         return None
-    x, w, y, spec = layer.x, layer.op.inputs[1], layer.y, layer.work.spec
-    if layer.epilogue or not (moments := layer.moments or moments_of(graph, y, layer.y_channels)):
+    x, w, y, spec = layer.x, layer.inputs[1], layer.y, layer.work.spec
+    if layer.epilogue or not (moments := moments_of(graph, y, layer.y_channels)):
         return None
     if spec.compute_dtype.itemsize != 2 or spec.is_symbolic or is_split(x) or is_split(w):
         return "it is not in half precision, of fixed sizes and on one device"
@@ -42,24 +42,15 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return "its norm is not fused into the next layer's kernel"
 
     def read(sums: Any, y: jax.Array) -> list[Any]:
-        return [moment.read(sums, y, spec.layout.y[1]) for moment in moments]
+        return [moment.read(sums, y.reshape(spec.y_shape), spec.layout.y[1]) for moment in moments]
 
-    def with_derivatives(values: list[Any], y: jax.Array, arrays: dict[Value, Any]) -> list[Any]:
-        stand_ins = read(_from_input(spec, *layer.convolved(graph.dtypes, arrays)), y)
+    def compute(arrays: dict[Value, Any]) -> list[Any]:
+        values = read(statistics.sums(lax.stop_gradient(arrays[y]).reshape(spec.y_shape)), arrays[y])
+        stand_ins = read(_from_input(spec, *layer.convolved(graph.dtypes, arrays)), arrays[y])
         return [_moving_with(lax.stop_gradient(value), stand_in) for value, stand_in in zip(values, stand_ins)]
 
-    def by_kernel(arrays: dict[Value, Any]) -> list[Any]:
-        y, *values = cast(FusedLayer, op).compute(arrays)
-        return [y, *with_derivatives(values, y, arrays)]
-
-    def by_xla(arrays: dict[Value, Any]) -> list[Any]:
-        sums = statistics.sums(lax.stop_gradient(arrays[y]))
-        return with_derivatives(read(sums, arrays[y]), arrays[y], arrays)
-
-    if isinstance(op, FusedLayer) and layer.moments:
-        return Rewrite(dataclasses.replace(op, compute=by_kernel), [op], [op])
     outputs = [moment.op.outputs[0] for moment in moments]
-    fused = Fused(op.eqn, [y, *op.inputs], op.parent, outputs=outputs, compute=by_xla)
+    fused = Fused(op.eqn, [y, *op.inputs], op.parent, outputs=outputs, compute=compute)
     return Rewrite(fused, [moment.op for moment in moments], [op])
 
 
@@ -98,4 +89,4 @@ def _gram_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return _gram(x), half + half.T
 
 
-PATTERN = Pattern("widening norm", ROOTS, _match)
+PATTERN = Pattern("widening norm", CONVOLUTIONS, _match)
