@@ -20,6 +20,7 @@ from typing import Any
 import jax
 
 from jconv import activations
+from jconv.formulas import Formula
 from jconv.layout import Role
 from jconv.spec import ConvSpec, Pass
 
@@ -53,7 +54,7 @@ def gradients_among(names: Collection[str]) -> tuple[Pass, ...]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Work:
-    """Activations are names in `activations.NAMED`."""
+    """An activation is a name in `activations.NAMED`, or a `formulas.Formula`."""
 
     spec: ConvSpec
     operands: tuple[str, ...]
@@ -96,9 +97,10 @@ class Work:
     def steps(self) -> list[str]:
         """What is computed, in a user's words."""
         given = lambda *names: [name for name in names if name in self.operands or f"d{name}" in self.results]
-        before = [*given("input_scale", "input_bias", "input_residual"), *filter(None, [self.input_activation])]
+        named = lambda name: [name.label if isinstance(name, Formula) else name] if name else []
+        before = [*given("input_scale", "input_bias", "input_residual"), *named(self.input_activation)]
         before += given("input_factor")
-        after = [*given("bias", "gain", "residual"), *filter(None, [self.activation])]
+        after = [*given("bias", "gain", "residual"), *named(self.activation)]
         after += ["moments"] * ("sum" in self.results or "dsum" in self.operands)
         return [*before, "conv", *after]
 

@@ -21,6 +21,7 @@ EVERY_JAX = (
     "algorithms/pallas_rows_fused_test.py::LoweringTest",
     "algorithms/pallas_rows_test.py::LoweringTest",
     "algorithms/races_test.py",
+    "algorithms/traced_activations_test.py",
     "planning/plan_test.py::AgreementTest",
     "planning/shipping_test.py",
     "precision/autocast_test.py::ReachTest",

@@ -64,7 +64,7 @@ class Op:
     @functools.cached_property
     def source(self) -> str:
         """`file:line` in the user's code; in a library's, for a model that is made of stock layers alone."""
-        return str(next((frame for frame in self.frames if frame.is_user), self.frames[0] if self.frames else "?"))
+        return source.users_line(self.frames)
 
     @functools.cached_property
     def name_stack(self) -> Any:
@@ -74,7 +74,7 @@ class Op:
 
     @functools.cached_property
     def scopes(self) -> tuple[str, ...]:
-        return tuple(entry.name for entry in self.name_stack.stack if type(entry).__name__ == "Scope")
+        return source.scopes(self.name_stack)
 
     @functools.cached_property
     def is_backward(self) -> bool:

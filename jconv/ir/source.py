@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _ENGINE = ("jax", "jconv", "precision")
@@ -38,6 +39,14 @@ def frames(traceback: Any) -> tuple[Frame, ...]:
         if owner != "python" and owner not in _ENGINE:
             found.append(Frame(code.co_filename, traceback.code_addr2line(code, offset)))
     return tuple(found)
+
+
+def users_line(frames: Sequence[Frame]) -> str:
+    return str(next((frame for frame in frames if frame.is_user), frames[0] if frames else "?"))
+
+
+def scopes(name_stack: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
 
 
 def shorten(source: str) -> str:

@@ -169,7 +169,7 @@ def fused_conv(
       input_activation: like `activation`.
       residual: of the output's shape.
       activation: an elementwise function, or one of "relu", "relu6", "sigmoid", "silu", "gelu" (with erf),
-        "gelu_tanh" and "hard_swish".
+        "gelu_tanh" and "hard_swish". A function that no kernel can compute runs unfused, and `explain` says why.
 
     Examples:
       >>> x, w = jnp.array([1.0, -3.0, 1.0, 9.0]).reshape(1, 4, 1), jnp.ones((2, 1, 1))

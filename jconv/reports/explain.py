@@ -9,11 +9,11 @@ from typing import Any
 from jconv import tables
 from jconv.errors import UnsupportedError, by
 from jconv.ir import calls, names, source, tracing
+from jconv.ir.misses import recording
 from jconv.planning.candidates import Request
 from jconv.reports import sites
 from jconv.reports.plan import PassPlan, pass_plans
 from jconv.spec import ConvSpec
-from jconv.transforms.fusion import driver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Miss:
     """A pattern of the fusion pass that was tried at an op, and did not match.
 
     Attributes:
-      pattern: its name, such as "prologue".
+      pattern: its name, such as "prologue". An "activation" is a function that no kernel can compute.
       source: `file:line` in the user's code.
       name: the layer's scope, if it has one.
       reason: why not.
@@ -115,7 +115,7 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
       [('forward', 'matmul')]
     """
     plans_for, rows = functools.cache(_plans), []
-    with driver.recording() as misses:
+    with recording() as misses:
         program, found = sites.of_call(f, args, platform)
     layers = names.layer_names(program, [leaf.path for leaf in calls.Call(f, args, {}).leaves()])
     for site in found:
@@ -124,7 +124,7 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
             layer = "" if site.spec is None else in_brief(site.spec)
             choice = plan.algorithm, plan.reason, layer, plan.workspace_bytes, plan.rejected, plan.fused
             rows.append(Convolution(op, site.op.source, *choice, layers[site.op]))
-    return Explanation(rows, (Miss(pattern, op.source, "/".join(op.scopes), why) for pattern, op, why in misses))
+    return Explanation(rows, (Miss(*miss) for miss in misses))
 
 
 def _place(row: Convolution | Miss) -> str:

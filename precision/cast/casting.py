@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jconv import erfc
 from jconv.ir import spellings
 from jconv.ir.interpreter import Interpreter, Rule, located
 from jconv.ir.program import Op, Program, Value
@@ -18,7 +19,7 @@ from jconv.transforms import products
 from jconv.transforms.products import PRODUCTS, at_highest_precision, factors
 from jconv.transforms.routing import Router
 from jconv.transforms.unfuse import unfused
-from precision.cast import erfc, painted_dtypes, rematerialisation, repeats
+from precision.cast import painted_dtypes, rematerialisation, repeats
 from precision.cast.painting import CUSTOM_CALLS, Colour, Painting, is_float32, paint
 from precision.pins import Pins
 

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest
 
 import precision
-from precision.cast import erfc
+from jconv import erfc
 from tests.transforms.programs import ops
 
 

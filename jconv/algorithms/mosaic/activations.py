@@ -1,5 +1,6 @@
 """The activations as kernels compute them, on float32 tiles."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +9,10 @@ import jax
 import numpy as np
 from jax import lax
 
-_LOG2_E = math.log2(math.e)
+from jconv import formulas
+from jconv.algorithms.mosaic import elementary
+from jconv.algorithms.mosaic.elementary import LOG2_E, polynomial, sigmoid
+from jconv.ir import elementwise
 
 
 def masked(wanted: jax.Array | None, value: jax.Array) -> jax.Array:
@@ -16,7 +20,7 @@ def masked(wanted: jax.Array | None, value: jax.Array) -> jax.Array:
 
 
 class Activation(NamedTuple):
-    """An entry of `activations.NAMED`, in the few instructions that a kernel bound by memory has to spare."""
+    """Those with a name take the few instructions that a kernel bound by memory has to spare."""
 
     apply: Callable[[jax.Array], jax.Array]
     pull_back: Callable[[jax.Array, jax.Array], jax.Array]  # Of (input, gradient by the output).
@@ -34,18 +38,12 @@ def _relu6_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
     return masked((x > 0) & (x < 6), grad)
 
 
-def _sigmoid(x: jax.Array) -> jax.Array:
-    # The root is one instruction, within 2 ulp. A division takes ten and a branch, and `tanh` has 11 bits.
-    root = lax.rsqrt(1 + lax.exp2(x * -_LOG2_E))
-    return root * root
-
-
 def _sigmoid_slope(x: jax.Array) -> jax.Array:
-    return (s := _sigmoid(x)) * (1 - s)
+    return (s := sigmoid(x)) * (1 - s)
 
 
 def _silu_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
-    return grad * ((s := _sigmoid(x)) + (x * s) * (1 - s))
+    return grad * ((s := sigmoid(x)) + (x * s) * (1 - s))
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:
@@ -63,11 +61,11 @@ _NAMED: dict[str | None, Activation] = {
     None: Activation(lambda x: x, lambda x, grad: grad),
     "relu": Activation(_relu, lambda x, grad: masked(x > 0, grad)),
     "relu6": Activation(_relu6, _relu6_pull_back),
-    "sigmoid": Activation(_sigmoid, lambda x, grad: grad * _sigmoid_slope(x)),
-    "silu": Activation(lambda x: x * _sigmoid(x), _silu_pull_back),
+    "sigmoid": Activation(sigmoid, lambda x, grad: grad * _sigmoid_slope(x)),
+    "silu": Activation(lambda x: x * sigmoid(x), _silu_pull_back),
     "gelu": _gated(_normal_cdf, lambda x: lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))),
     "gelu_tanh": _gated(
-        lambda x: _sigmoid(x * (_A + _B * x * x)),
+        lambda x: sigmoid(x * (_A + _B * x * x)),
         lambda x: _sigmoid_slope(x * (_A + _B * x * x)) * (_A + 3 * _B * x * x),
     ),
     "hard_swish": _gated(lambda x: _relu6(x + 3) * (1 / 6), lambda x: _relu6_pull_back(x + 3, 0 * x + 1 / 6)),
@@ -81,10 +79,7 @@ _LOG2_TAIL = (-0.000328537909, 0.00592281952, -0.0486495089, -0.463346474, -1.14
 def _normal_tail(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`a`, which is `|x|` but finite, and the probability beyond it."""
     a = lax.min(lax.abs(x), np.float32(16))
-    exponent = a * _LOG2_TAIL[0] + _LOG2_TAIL[1]
-    for coefficient in _LOG2_TAIL[2:]:
-        exponent = exponent * a + coefficient
-    return a, lax.exp2(exponent)
+    return a, lax.exp2(polynomial(_LOG2_TAIL, a))
 
 
 def _half_gelu(x: jax.Array) -> jax.Array:
@@ -94,7 +89,7 @@ def _half_gelu(x: jax.Array) -> jax.Array:
 
 def _half_gelu_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
     a, tail = _normal_tail(x)
-    below = tail - a * lax.exp2(a * a * (-_LOG2_E / 2) - math.log2(2 * math.pi) / 2)  # The slope at `-a`.
+    below = tail - a * lax.exp2(a * a * (-LOG2_E / 2) - math.log2(2 * math.pi) / 2)  # The slope at `-a`.
     return grad * lax.select(x > 0, 1 - below, below)
 
 
@@ -103,4 +98,7 @@ _IN_HALF = _NAMED | {"gelu": Activation(_half_gelu, _half_gelu_pull_back)}
 
 def of(name: str | None, dtype: np.dtype) -> Activation:
     """For a kernel that computes in `dtype`."""
+    if isinstance(name, formulas.Formula):
+        parts = elementwise.in_kernel(name.function)
+        return Activation(*(functools.partial(formulas.evaluate, part, elementary.OPS) for part in parts))
     return (_IN_HALF if np.dtype(dtype).itemsize == 2 else _NAMED)[name]

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jconv import activations, primitives
 from jconv.activations import ActivationLike
+from jconv.ir import elementwise, misses
 from jconv.layout import Role
 from jconv.ops.shared import arguments
 from jconv.ops.shared.call import ConvCall
@@ -74,10 +75,10 @@ def _is_fusible(call: ConvCall, step: str, dtype: Any) -> bool:
 def _keywords(
     call: ConvCall, role: Role, vectors: dict[str, ArrayLike | None], keyword: str, activation: ActivationLike
 ) -> dict[str, Any] | None:
-    """None for an activation without a name, or a term with more than a value for each channel."""
+    """None for an activation that no kernel takes, or a term with more than a value for each channel."""
     keywords: dict[str, Any] = {}
     if activation is not None:
-        keywords[keyword] = activations.name_of(activations.resolve(keyword, activation))
+        keywords[keyword] = _name_or_formula(call, role, keyword, activation)
         if keywords[keyword] is None:
             return None
     for name, vector in vectors.items():
@@ -87,3 +88,14 @@ def _keywords(
                 return None
             keywords[name] = jnp.ravel(placed).astype(call.spec.sum_dtype)
     return keywords
+
+
+def _name_or_formula(call: ConvCall, role: Role, keyword: str, activation: ActivationLike) -> str | None:
+    function = activations.resolve(keyword, activation)
+    if (name := activations.name_of(function)) or call.spec.sum_dtype != jnp.float32:
+        return name
+    try:
+        return elementwise.of_callable(function, call.shape(role))
+    except elementwise.UnfitError as error:
+        misses.note("activation", str(error))
+        return None

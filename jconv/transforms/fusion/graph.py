@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv import primitives
-from jconv.ir import spellings
+from jconv.formulas import Formula
+from jconv.ir import elementwise, spellings
 from jconv.ir.program import Op, Program, Value
 from jconv.rounding import FULL_PRECISION_SCOPE
 
@@ -73,6 +74,7 @@ class Graph:
     def __init__(self, program: Program, dtypes: Dtypes) -> None:
         self.dtypes, self.returned, self.producers = dtypes, set(program.outputs), program.producers()
         self.users: dict[Value, list[Op]] = collections.defaultdict(list)
+        self.formulas: dict[frozenset[Op], Formula | None] = {}  # Of the runs that `traced` has tried.
         self._original, self._order = program, {op: (i, 0) for i, op in enumerate(program.ops)}
         for op in program.ops:
             self._link(op)
@@ -125,6 +127,10 @@ class Graph:
                 found[match.source].append((match, result))
                 found[result].append((match, result))
         return found
+
+    @functools.cached_property
+    def constants(self) -> set[Value]:
+        return elementwise.constants(self._original.ops)
 
     def only_feeds(self, value: Value, ops: frozenset[Op]) -> bool:
         return value not in self.returned and ops.issuperset(self.users[value])

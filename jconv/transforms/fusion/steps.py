@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv.ir.program import Op, Value
+from jconv.transforms.fusion import traced
 from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32, holds, is_split
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -63,6 +64,8 @@ def into(graph: Graph, value: Value, channels: Channels) -> list[Step]:
     """The step whose result `value` is. A sum or a product of two arrays is one from each."""
     if (producer := graph.producers.get(value)) is None:
         return []
+    if unnamed := _traced(graph, traced.ending_at(graph, value)):
+        return [unnamed]
     activation = [step for step in activations(graph, value) if step.result is value][:1]
     return activation or [step for v in producer.inputs if (step := as_step(graph, producer, v, channels))]
 
@@ -72,7 +75,8 @@ def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:
     for _ in range(MOST_STEPS):
         if not graph.users[value]:
             return
-        steps = [*activations(graph, value), as_step(graph, graph.users[value][0], value, channels)]
+        steps = [_traced(graph, traced.starting_at(graph, value)), *activations(graph, value)]
+        steps += [as_step(graph, graph.users[value][0], value, channels)]
         fits = (step for step in steps if step and step.source is value and graph.only_feeds(value, step.ops))
         if (step := next(fits, None)) is None:
             return
@@ -86,6 +90,11 @@ def activations(graph: Graph, value: Value) -> Iterator[Step]:
         inner = (each for op in ops for each in op.outputs if each is not result)
         if all(map(graph.is_free, ops)) and all(graph.only_feeds(each, ops) for each in inner):
             yield Step("activation", name, source, result, ops)
+
+
+def _traced(graph: Graph, run: traced.Run | None) -> Step | None:
+    formula = traced.formula_of(graph, run) if run else None
+    return Step("activation", formula, run.source, run.result, frozenset(run.ops)) if run and formula else None
 
 
 def as_step(graph: Graph, op: Op, source: Value, channels: Channels) -> Step | None:
@@ -151,7 +160,7 @@ def why_none_beyond(graph: Graph, run: Sequence[Step], neighbours: Sequence[Op],
         return "what lies on that side is part of another fusion"
     if any(map(is_split, neighbours[0].inputs)):
         return f"the {neighbours[0].name} beside it is no step that a kernel takes of an array split over a mesh"
-    return f"the {neighbours[0].name} beside it is neither a whole named activation nor one number for each channel"
+    return f"the {neighbours[0].name} beside it is neither a whole activation nor one number for each channel"
 
 
 def is_a_bias(steps: Iterable[Step]) -> bool:

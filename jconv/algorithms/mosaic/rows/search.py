@@ -12,6 +12,7 @@ from jconv.algorithms.mosaic.rows import cost
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.algorithms.portable.common import cdiv
+from jconv.formulas import Formula
 
 MAX_PRODUCTS = 1400  # Unrolled in one step. More would outgrow the instruction cache, and take seconds to compile.
 _MAX_STRIDE = 2**20  # A block's coordinates are int32 multiples of it.
@@ -74,8 +75,9 @@ def shares(tiling: Tiling) -> list[tuple[int, int]]:
 
 
 def _may_group(task: Task, images: int) -> bool:
-    """Images past the end of the batch would count in the output's moments."""
-    return "sum" not in task.totals or task.spec.batch % images == 0
+    """Images past the end of the batch would count in the output's moments, and a formula may make NaNs of them."""
+    would_count = "sum" in task.totals or (task.sum_rows and isinstance(task.work.input_activation, Formula))
+    return not would_count or task.spec.batch % images == 0
 
 
 def _even_pieces(size: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Float32 functions that XLA computes more slowly than a GPU can stream half activations through them."""
+"""A float32 `erfc`. XLA computes its own more slowly than a GPU can stream half activations, and Mosaic has none."""
 
 import math
 
@@ -10,8 +10,7 @@ import jax.numpy as jnp
 _ERFC = (-0.135099726, 0.387950397, -0.129613268, 0.283071281, 0.166661742, 0.215689482, 0.211339451)
 
 
-@jax.custom_jvp
-def erfc(x: jax.Array) -> jax.Array:
+def value(x: jax.Array) -> jax.Array:
     """`lax.erfc`, which is most of an exact GELU, by one polynomial. XLA evaluates three and selects among them."""
     t = 1 / (1 + 0.375 * jnp.abs(x))
     series = _ERFC[0] * t
@@ -21,6 +20,7 @@ def erfc(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0, 2 - tail, tail)
 
 
+erfc = jax.custom_jvp(value)
 erfc.defjvps(lambda dx, _, x: dx * (-2 / math.sqrt(math.pi) * _gaussian(x)))
 
 
