@@ -24,6 +24,7 @@ from jconv.ir import call_primitives
 from jconv.ir.program import Op, Program, Value, carries
 from jconv.rounding import FULL_PRECISION_SCOPE
 from jconv.transforms import products
+from jconv.transforms.fusion.graph import VIEWS
 from jconv.transforms.products import PRODUCTS
 from precision.cast import magnitudes, repeats
 from precision.cast.requests import asks_for_precision, is_precise
@@ -297,8 +298,16 @@ class _Painter:
             return False
         users = self.users[value]
         adds = [user for user in users if user.name == "add" and "add" in self.policy.infer]
-        rounders = [user for user in users if self._list_of(user) == "allow"]
+        rounders = list(filter(self._rounds, users))
         return bool(adds and rounders) and len(adds + rounders) == len(users) and not any(map(self._held, users))
+
+    def _rounds(self, op: Op) -> bool:
+        """Whether `op` is a product, or reshapes for one alone, as `vmap` does for an Equinox layer."""
+        while op.name in VIEWS and self._list_of(op) == "clear" and not _spreads(op) and not self._held(op):
+            if op.outputs[0] in self.protected or len(users := self.users[op.outputs[0]]) != 1:
+                return False
+            (op,) = users
+        return self._list_of(op) == "allow" and not self._held(op)
 
     def _only_feeds_half_ops(self, op: Op) -> bool:
         if self._list_of(op) != "clear" or self.choices[op].half or self._held(op):
