@@ -26,6 +26,7 @@ from tests.transforms.fusions import (
     results,
     statistics,
     straight_through,
+    under_a_mesh,
     unpacked,
     walk,
 )
@@ -47,10 +48,6 @@ def in_both_spellings(name):
     stock = {"gelu": functools.partial(jax.nn.gelu, approximate=False), "gelu_tanh": jax.nn.gelu}
     before, after = stock.get(name) or getattr(jax.nn, name), activations.NAMED[name]
     return unpacked(lambda x, w: after(conv(before(x), w)))
-
-
-def under_a_mesh(kind):
-    return jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2]))
 
 
 # Each changes the ops that a function traces to.

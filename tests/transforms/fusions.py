@@ -58,6 +58,10 @@ class FusionTestCase(RewriteTestCase):
         self.assert_agree(wrap(f), f, *args, rtol=rtol)
 
 
+def under_a_mesh(kind):
+    return jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2]))
+
+
 def unpacked(f):
     return lambda arrays: f(**{name: arrays[name] for name in f.__code__.co_varnames[: f.__code__.co_argcount]})
 

@@ -27,24 +27,24 @@ class Dense(NamedTuple):
     transposes: Sequence[Op]
 
 
-def recognise(graph: Graph, op: Op) -> Dense | None:
-    """None for a product that is no such layer, or that only lax computes as it was asked to."""
+def recognise(graph: Graph, op: Op) -> Dense | str | None:
+    """None for a product that is no such layer, and a reason for one that must stay lax's."""
     contracted, batch = op.params["dimension_numbers"]
     precision, (lhs, rhs) = op.params["precision"], op.inputs
     if batch[0] or not all(map(_is_a_run, contracted)) or lhs.dtype != rhs.dtype or op.is_backward:
         return None
     if op.params.get("out_sharding") is not None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return None
+        return "it shards its output, or names an algorithm"
     mesh = placement.visible_mesh(lhs.aval, rhs.aval)
-    if placement.size(mesh, mesh.auto_axes) > 1:  # XLA may be splitting the weights, and a kernel would gather them.
-        return None
+    if placement.size(mesh, mesh.auto_axes) > 1:
+        return "automatic sharding may be splitting its weights; make the mesh's axes explicit, or use shard_map"
     index = _weights_index(graph, op)
     x, w, x_axes, w_axes = op.inputs[1 - index], op.inputs[index], contracted[1 - index], contracted[index]
     rows, features = ([n for i, n in enumerate(v.aval.shape) if i not in a] for v, a in ((x, x_axes), (w, w_axes)))
     if not rows or not features or (w_axes[0] and w_axes[-1] != w.aval.ndim - 1):
         return None
     if is_split(w) or any(x.aval.sharding.spec[1:]) or (is_split(x) and not x_axes[0]):
-        return None
+        return "more than its batch is split over the mesh"
     x_order, y_order = [*range(len(rows))], [*range(len(rows))]
     x_order.insert(x_axes[0], _CHANNELS)
     y_order.insert(index * len(rows), _CHANNELS)
@@ -54,7 +54,7 @@ def recognise(graph: Graph, op: Op) -> Dense | None:
         transposes.append(transpose)
     if len(rows) > _MOST_ROW_AXES:
         if x_order != y_order or x_order[-1] != _CHANNELS or is_split(x):
-            return None
+            return f"it has more than {_MOST_ROW_AXES} axes of rows, which are split or lie after its channels"
         rows = [rows[0], math.prod(rows[1:])]
         x_order = y_order = [0, 1, _CHANNELS]
     ones = (1,) * max(len(rows) - 1, 1)

@@ -66,8 +66,8 @@ class Layer:
         dtypes, inputs, output, absorbed = graph.dtypes, op.inputs, op.outputs[0], list[Op]()
         if op.name == "dot_general":
             is_half = dtypes.computed(op, inputs[0].dtype).itemsize == 2  # No kernel takes any other.
-            if not is_half or not (product := dense.recognise(graph, op)):
-                return None
+            if not isinstance(product := dense.recognise(graph, op) if is_half else None, dense.Dense):
+                return product
             work, inputs, output = Work.of(product.spec, "forward"), [product.x, product.w], product.y
             absorbed += product.transposes
         elif op.name == "conv_general_dilated":

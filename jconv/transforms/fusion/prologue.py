@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import affine, dense, epilogue, steps
-from jconv.transforms.fusion.graph import OPAQUE, Graph, Rewrite
+from jconv.transforms.fusion.graph import OPAQUE, VIEWS, Graph, Rewrite
 from jconv.transforms.fusion.layer import ROOTS, Layer
 from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
@@ -47,10 +47,10 @@ def _rewrite(graph: Graph, op: Op, layer: Layer) -> Rewrite | str:
     ends = [_longest_end(graph, op, layer, *path) for path in paths]
     if not (runs := [run for run, _ in ends if run]):
         return ends[0][1]
-    if any(_are_an_epilogue(graph, layer, run) for run in runs):
-        return "its steps cost less in the layer before it"
     in_memory = lambda run: all(_is_in_memory(graph, step, layer.x_channels) for step in run.joins)
     best = max(runs, key=lambda run: (sum(step.computes for step in run.steps), in_memory(run)))
+    if any(_are_an_epilogue(graph, layer, run) for run in runs if run is best or in_memory(run)):
+        return "its steps cost less in the layer before it"
     rewrite = layer.extended(graph, op, prologue=best.steps, given=best.given)
     return rewrite if graph.can_apply(rewrite) else "it must wait for another user of its input"
 
@@ -61,8 +61,11 @@ def _paths(graph: Graph, op: Op, layer: Layer, run: _Run) -> Iterator[tuple[_Run
     value, readers = _start(op, layer, run)
     is_shared = not graph.only_feeds(value, readers)
     can_give = spec.is_dense and spec.is_pointwise and not any(step.computes for step in run.steps)
-    is_open = not is_shared or (can_give and epilogue.is_rounded(graph, value, dtype))
-    found = steps.into(graph, value, layer.x_channels) if is_open and len(run.steps) < steps.MOST_STEPS else []
+    is_open = (can_give or not is_shared) and len(run.steps) < steps.MOST_STEPS
+    found = steps.into(graph, value, layer.x_channels) if is_open else []
+    if found and is_shared and not epilogue.is_rounded(graph, value, dtype):
+        yield run, f"another op reads its input in {graph.dtypes.stored(value).name}, which the kernel would round"
+        return
     for step in found:
         if why := _why_not_ahead_of(graph, step, run.steps, layer) or steps.why_not_in_kernel(graph, step, dtype):
             yield run, why
@@ -145,6 +148,8 @@ def _has_its_own_norm(graph: Graph, step: Step, layer: Layer) -> bool:
             return False
         value, scales = each.source, scales or each.kind == "scale"
     value = graph.before_widening(value)
+    while (view := graph.producers.get(value)) and view.name in VIEWS and view.inputs[0].aval.size == value.aval.size:
+        value = view.inputs[0]
     maker = dense.maker(graph, value)
     is_rounded = graph.dtypes.stored(value) == layer.work.spec.compute_dtype
     return scales and is_rounded and maker is not None and maker.name in OPAQUE
