@@ -1,23 +1,29 @@
-"""Fits the constants of the row kernel's cost model to the times that `benchmarks.tilings` measured.
+"""Fits a kernel's cost model to the times that `benchmarks.tilings` or `benchmarks.pointwise` measured.
 
     python -m benchmarks.fit_costs tilings.jsonl [more.jsonl ...]
 
-It prints them, to be rounded and written into `cost.Constants`. The fit is by least squares on the logarithms of the
-times, since a ranking cares for ratios. It starts from the present constants, and needs no GPU.
+It prints the constants, to be rounded and written into that kernel's `cost.Constants`. The fit is by least squares on
+the logarithms of the times, since a ranking cares for ratios. It starts from the present constants, and needs no GPU.
 """
 
 import dataclasses
+import functools
 import json
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from absl import app
 from scipy import optimize
 
+from benchmarks import pointwise
 from benchmarks.catalog import Layer
-from jconv.algorithms.mosaic.rows import cost
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.pointwise import cost as pointwise_cost
+from jconv.algorithms.mosaic.pointwise import search
+from jconv.algorithms.mosaic.pointwise.tiling import FilterGradConfig, ProductConfig
+from jconv.algorithms.mosaic.rows import cost as rows_cost
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
 from jconv.layout import Layout
@@ -41,57 +47,75 @@ def task_of(layer: Layer, kind: str) -> Task:
     return Task(work, owns, dtype if convolves else None, filter_grad)
 
 
+Constants = Any  # A kernel's `cost.Constants`.
+
+
 class Measurement(NamedTuple):
-    tiling: Tiling  # With one chunk and one repeat, as the model takes it.
-    share: tuple[int, int]  # Its chunks and repeats.
+    task: Hashable  # What the tiling is one way to do.
+    model: Callable[[Constants], float]
+    present: Constants
     us: float
 
 
-def read(path: pathlib.Path) -> list[Measurement]:
+def _of_rows(row: dict[str, Any]) -> Measurement:
     hashable = lambda fields: {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    task, config = task_of(Layer(**hashable(row["layer"])), row["kind"]), Config(**hashable(row["config"]))
+    tiling = Tiling(task, dataclasses.replace(config, chunks=1, repeats=1))
+    model = lambda constants: rows_cost.timer(tiling, constants)(config.chunks, config.repeats)
+    return Measurement(task, model, rows_cost.H100, row["us"])
 
-    def measurement(row: dict[str, Any]) -> Measurement:
-        task, config = task_of(Layer(**hashable(row["layer"])), row["kind"]), Config(**hashable(row["config"]))
-        tiling = Tiling(task, dataclasses.replace(config, chunks=1, repeats=1))
-        return Measurement(tiling, (config.chunks, config.repeats), row["us"])
 
+def _of_products(row: dict[str, Any]) -> Measurement:
+    work = pointwise.Row(*map(row.get, pointwise.Row._fields)).fused_work()
+    product, grad = row["config"].values()
+    config = search.Config(product and ProductConfig(**product), grad and FilterGradConfig(**grad))
+    model = functools.partial(search.expected_us, work, work.spec.compute_dtype, Arch(), config)
+    return Measurement(work, model, pointwise_cost.H100, row["us"])
+
+
+def read(path: pathlib.Path) -> list[Measurement]:
     rows = map(json.loads, path.read_text().splitlines())
-    return [measurement(row) for row in rows if row["error"] <= _MOST_DISAGREEMENT]
+    sound = [row for row in rows if row["config"] and row["error"] <= _MOST_DISAGREEMENT]
+    return [(_of_rows if "layer" in row else _of_products)(row) for row in sound]
 
 
-def expected_us(measurements: Sequence[Measurement], constants: cost.Constants) -> np.ndarray:
-    return np.array([cost.timer(tiling, constants)(*share) for tiling, share, _ in measurements])
+def expected_us(measurements: Sequence[Measurement], constants: Constants) -> np.ndarray:
+    return np.array([each.model(constants) for each in measurements])
 
 
-def log_errors(measurements: Sequence[Measurement], constants: cost.Constants) -> np.ndarray:
+def log_errors(measurements: Sequence[Measurement], constants: Constants) -> np.ndarray:
     return np.log(expected_us(measurements, constants) / [each.us for each in measurements])
 
 
-def fit(measurements: Sequence[Measurement], start: cost.Constants = cost.H100) -> cost.Constants:
-    """It solves for the logarithms of the constants' ratios to `start`, which are of one scale and keep the signs."""
+def fit(measurements: Sequence[Measurement]) -> Constants:
+    """It solves for the logarithms of the ratios to the present constants: those are of one scale, and keep signs."""
+    if len(starts := {each.present for each in measurements}) != 1:
+        raise ValueError(f"the measurements must be of one kernel, not of {len(starts)}")
+    (start,) = starts
     values = np.array(dataclasses.astuple(start), float)
     if len(measurements) < len(values):
         raise ValueError(f"{len(measurements)} measurements cannot settle {len(values)} constants; time more tilings")
-    constants = lambda logs: cost.Constants(*(values * np.exp(logs)).tolist())
+    constants = lambda logs: type(start)(*(values * np.exp(logs)).tolist())
     residuals = lambda logs: np.concatenate([log_errors(measurements, constants(logs)), _ANCHOR * logs])
     return constants(optimize.least_squares(residuals, np.zeros(len(values)), bounds=(-2.5, 2.5)).x)
 
 
-def regret(measurements: Sequence[Measurement], constants: cost.Constants) -> float:
+def regret(measurements: Sequence[Measurement], constants: Constants) -> float:
     """The time of the tiling that the model would pick over the best one's: the geometric mean over the kernels."""
-    by_task: dict[Task, list[tuple[float, float]]] = {}
+    by_task: dict[Hashable, list[tuple[float, float]]] = {}
     for each, expected in zip(measurements, expected_us(measurements, constants)):
-        by_task.setdefault(each.tiling.task, []).append((expected, each.us))
+        by_task.setdefault(each.task, []).append((expected, each.us))
     ratios = [min(times)[1] / min(us for _, us in times) for times in by_task.values()]
     return float(np.exp(np.mean(np.log(ratios))))
 
 
 def main(argv: list[str]) -> None:
     if len(argv) < 2:
-        raise app.UsageError("name at least one file from `benchmarks.tilings --out`")
+        raise app.UsageError("name at least one file that a benchmark wrote with `--out`")
     measurements = [each for path in argv[1:] for each in read(pathlib.Path(path))]
-    both = cost.H100, fit(measurements)
-    rows = {field.name: [getattr(each, field.name) for each in both] for field in dataclasses.fields(cost.Constants)}
+    fitted = fit(measurements)
+    both = measurements[0].present, fitted
+    rows = {field.name: [getattr(each, field.name) for each in both] for field in dataclasses.fields(fitted)}
     rows["RMS error of the log time"] = [np.sqrt(np.mean(log_errors(measurements, each) ** 2)) for each in both]
     rows["its pick over the best"] = [regret(measurements, each) for each in both]
     print(f"| {len(measurements)} tilings | present | fitted |\n| --- | --: | --: |")

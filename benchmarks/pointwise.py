@@ -46,7 +46,7 @@ WORKS: dict[str, tuple[Any, ...]] = {  # The fields of a `Work`, after its spec.
     "norm: both gradients": ((*_NORMED, "dy"), (*_BY_NORM, "dw"), "relu"),
     "join, moments": (_JOINED, (*_MOMENTS, "h"), "relu"),
     "join, moments: input gradient": ((*_JOINED, *_CORRECTION, "dh"), (*_BY_NORM, "dinput_residual"), "relu"),
-    "join: both gradients": ((*_JOINED, "dy", "dh"), (*_BY_NORM, "dinput_residual", "dw"), "relu"),
+    "join: both gradients": ((*_JOINED, "h", "dy", "dh"), (*_BY_NORM, "dinput_residual", "dw"), "relu"),
     "GELU after": (("x", "w", "bias"), ("y", "z"), None, "gelu"),
     "GELU before: input gradient": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias"), "gelu"),
     "GELU before: both gradients": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias", "dw"), "gelu"),
@@ -61,12 +61,14 @@ class Row(NamedTuple):
     outputs: int
     work: str
 
-    def problem(self) -> Problem:
+    def fused_work(self) -> Work:
         shapes = (_BATCH, self.side, self.side, self.inputs), (1, 1, self.inputs, self.outputs)
-        work = Work(check_call(*shapes, (_HALF, _HALF)).spec, *WORKS[self.work])
-        return Problem(
-            work, tuple(_FULL if name == "filter_grad" else _HALF for name in work.passes), Device.of("cuda")
-        )
+        return Work(check_call(*shapes, (_HALF, _HALF)).spec, *WORKS[self.work])
+
+    def problem(self) -> Problem:
+        work = self.fused_work()
+        dtypes = tuple(_FULL if name == "filter_grad" else _HALF for name in work.passes)
+        return Problem(work, dtypes, Device.of("cuda"))
 
 
 _RESNET, _CONVNEXT = (list(zip((56, 28, 14, 7), (n, 2 * n, 4 * n, 8 * n))) for n in (64, 96))
@@ -90,21 +92,25 @@ def by_xla(problem: Problem) -> Plan:
 
 
 def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(work.shape(n), _HALF if n in ROLE_OF and n != "w" else _FULL) for n in work.operands]
+    return [jax.ShapeDtypeStruct(work.shape(n), _HALF if n in ROLE_OF else _FULL) for n in work.operands]
 
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(work.operands))
-    return [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
+    drawn = (jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work)))
+    arrays = dict(zip(work.operands, drawn))
+    return [work.prologue(arrays) if name == "h" else array for name, array in arrays.items()]
 
 
 def _bytes(work: Work) -> int:
-    return sum(2 * math.prod(work.shape(name)) for name in (*work.operands, *work.results) if name in ROLE_OF)
+    """Gradients can do without the `h` that they are given."""
+    names = [name for name in work.operands if name != "h"] + [*work.results]
+    return sum(2 * math.prod(work.shape(name)) for name in names if name in ROLE_OF)
 
 
 def floor_us(row: Row, bytes_per_us: float) -> float:
     """The time to move each array once, or to do the products at the best speed that cuBLAS reaches."""
-    work = row.problem().work
+    work = row.fused_work()
     products = len(work.passes) * _BATCH * row.side**2 * row.inputs * row.outputs
     return max(_bytes(work) / bytes_per_us, 2 * products / _FLOPS_PER_US)
 

@@ -8,7 +8,7 @@
 Arrays go by those names. `sum` and `squares` are the sums of `y` and of its square in each channel, `gate` is what the
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
 only with `input_bias`, whose derivative serves for both. Gradients that take `y`, `dsum` and `dsquares` add the
-moments' share to `dy`, which is a batch norm's correction.
+moments' share to `dy`, which is a batch norm's correction. Those that take `h` need not make it again.
 """
 
 from __future__ import annotations
@@ -172,7 +172,7 @@ class Work:
         dz = self.dz(arrays)
         moving = {name: arrays[name] for name in ("x", *PROLOGUE, *BESIDE_X) if f"d{name}" in self.results}
         x, pull_back = jax.vjp(lambda moving: self.prologue({**arrays, **moving}), moving)
-        results = dict(convolve({"x": x, "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))
+        results = dict(convolve({"x": arrays.get("h", x), "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))
         if moving:
             dh = results["dx"] + arrays["dh"] if "dh" in arrays else results["dx"]
             results |= {f"d{name}": grad for name, grad in pull_back(dh)[0].items()}

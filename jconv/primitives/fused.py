@@ -125,7 +125,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, o
 
     def tangent(activation: str | None, *moments: str, **known: jax.Array) -> dict[str, jax.Array]:
         results = ("dy", *moments, *["dh"] * ("h" in out))
-        operands = {name: arrays.get(name) for name in _SAVED} | known | moving
+        operands = {name: arrays.get(name) for name in _SAVED} | {"h": out.get("h")} | known | moving
         return _bind(fused_tangent_p, operands, work.replace(results=results, activation=activation), options)
 
     if "gain" in arrays or "dresidual" in moving or "z" in work.results:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.mosaic.pointwise import patches, search, tiling
+from jconv.algorithms.mosaic.pointwise import cost, patches, search, tiling
 from jconv.algorithms.mosaic.pointwise.search import Config
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FilterGrad, Product
 from jconv.algorithms.protocol import Problem, Traits
@@ -20,22 +20,19 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
-# On an H100. The steps' own passes would move the first, at least; with less, cuBLAS's quicker start makes up for them.
-# Above the second, its products do: that counts the multiply-adds for each value that those passes would move.
-_LEAST_BYTES = 2**24
-_MOST_PRODUCTS = 512
+_LEAST_US, _LEAST_GAIN_US = 16, 2  # Each kernel also takes a second to compile.
 
 
 def _priority(problem: Problem) -> int:
     """cuBLAS is as fast as can be on a bare layer, so all the gain is in the passes that the steps would take."""
-    work, spec, names = problem.work, problem.spec, {*problem.work.operands, *problem.work.results}
-    if not spec.is_pointwise or spec.groups != 1 or (work.activation and "y" not in work.results):
+    work, spec, arch = problem.work, problem.spec, Arch.of(problem.device)
+    if not spec.is_pointwise or not work.is_fused or why_not(problem):
         return 0
-    rewrites_y = "y" in work.results and bool(work.activation or {"bias", "gain", "residual"} & names)
-    on_y = 2 if rewrites_y or "dsum" in names else "sum" in names
-    saved = spec.in_channels * work.has_prologue * (2 - ("h" in names)) + spec.out_channels * on_y
-    saves_enough = 2 * spec.batch * math.prod(spec.size) * saved >= _LEAST_BYTES
-    return int(saves_enough and spec.in_channels * spec.out_channels <= _MOST_PRODUCTS * saved)
+    if (work.activation and "y" not in work.results) or cost.unfused_us(work, arch) < _LEAST_US:
+        return 0
+    flat = patches.flattened(work)
+    us = search.expected_us(flat, problem.out_dtype, arch, search.ranked(flat, problem.out_dtype, arch)[0])
+    return int(us + _LEAST_GAIN_US < cost.unfused_us(work, arch))
 
 
 TRAITS = Traits(fuses=True, opaque=True, priority=_priority)
@@ -73,7 +70,9 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     elif config.product and config.product.is_joint:
         joint = Product(work, problem.out_dtype, _arch(problem), config.product)
         shares = CONSUMERS * joint.lanes * joint.counts[2] * math.prod(joint.joint_shape)
-    of_x = (spec.layout.x != last.x or not spec.is_pointwise) + (writes and tiling.has_steps(work, "x"))
+    of_x = (spec.layout.x != last.x or not spec.is_pointwise) + (
+        writes and work.has_prologue and "h" not in work.operands
+    )
     of_y = (spec.layout.y != last.y) + (writes and tiling.has_steps(work, "dy"))
     return 4 * shares + 2 * rows * (inputs * of_x + outputs * of_y)
 
@@ -93,7 +92,7 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
         results["dw"] = filter_grad.run(arrays, tiling=tiled_grad, interpret=problem.interpret)
     if "dw" in work.results:
         if "dw" not in results:
-            h, dz = results.get("h", arrays["x"]), results.get("dz", arrays["dy"])
+            h, dz = (arrays | results).get("h", arrays["x"]), results.get("dz", arrays["dy"])
             results["dw"] = lax.dot(h.T, dz, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
         results["dw"] = results["dw"].astype(problem.out_dtypes[-1])
     if "dbias" in work.results:

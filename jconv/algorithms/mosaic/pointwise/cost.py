@@ -1,88 +1,139 @@
-"""What a tiling should take, in microseconds: a model that ranks them.
+"""What a tiling should take, in microseconds, and what the same work should take without these kernels.
 
-Its constants are fitted to the times of `python -m benchmarks.pointwise --tilings`.
+The constants are a least-squares fit to the times that `benchmarks.pointwise` measures on an H100;
+`benchmarks.fit_costs` fits them.
 """
 
+import dataclasses
 import math
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
-from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, ROWS, FilterGrad, Product, has_steps, sizes, sources
+from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FilterGrad, Product, arrays, has_steps, sizes, sources
 from jconv.algorithms.portable.common import cdiv
 from jconv.work import CHANNELS_OF, Work
 
-PRODUCTS_PER_CYCLE = 2048  # Multiply-adds of a multiprocessor's tensor cores.
-K = dict(
-    left=1.3,
-    out=1.3,
-    step=150.0,
-    panel=250.0,
-    l2=30.0,
-    shallow=0.3,
-    single=0.1,
-    start=3.0,
-    wgrad=1.3,
-    blas=1.2,
-    blas_start=6.0,
-    p=4.0,
-    total=0.5,
-)
+_PRODUCTS_PER_CYCLE = 2048  # Multiply-adds of a multiprocessor's tensor cores.
+_LIBRARY_START_US, _LIBRARY_PRODUCT = 6, 1.2  # cuBLAS's, on these layers. The second is over the tensor cores' best.
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """All that the model takes from the fit. Times are in cycles, unless they are named otherwise."""
+
+    launch_us: float = 2.7
+    sum_us: float = 4  # Adding up the blocks' shares.
+    sharpness: float = 3  # The norm that blends the bounds into one time.
+    product: float = 1.1  # Over the tensor cores' best.
+    # The steps.
+    entering: float = 1.3  # For an instruction before the product.
+    leaving: float = 1  # And after it.
+    smooth: float = 10  # The instructions of an activation that is no ReLU.
+    vector: float = 0.8  # For each channel of a vector that is loaded.
+    # A consumer's waits.
+    panel: float = 100  # For a panel's products.
+    write: float = 300
+    one_buffer: float = 20
+    joint: float = 500
+    # Memory.
+    latency: float = 2000
+    cached_bytes: float = 70  # In a cycle, to one multiprocessor.
+    moved: float = 1  # Over a copy's bytes.
+    short_run: float = 50  # Bytes added to each row of a panel.
+    # The filter gradient's kernel.
+    filter_step: float = 300
+    filter_entering: float = 2.1
+
+
+H100 = Constants()
 
 
 def library_us(work: Work, arch: Arch) -> float:
     """Of one bare pass, by cuBLAS."""
     rows, inputs, outputs = sizes(work)
-    products = rows * inputs * outputs / (PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
-    return K["blas_start"] + max(K["blas"] * products, 2 * rows * (inputs + outputs) / arch.bytes_per_us)
+    products = rows * inputs * outputs / (_PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
+    return _LIBRARY_START_US + max(_LIBRARY_PRODUCT * products, 2 * rows * (inputs + outputs) / arch.bytes_per_us)
 
 
-def product_us(tiling: Product) -> float:
-    config, arch, names, work = tiling.config, tiling.arch, tiling.arrays, tiling.work
-    (row_tiles, steps, tiles), rows = tiling.counts, CONSUMERS * config.rows
-    depth, before, after = steps * config.depth, *(("x", "y") if tiling.is_forward else ("y", "x"))
+def unfused_us(work: Work, arch: Arch) -> float:
+    """At best: cuBLAS for each product, and one pass over memory for the steps on each side."""
+    rows, inputs, outputs = sizes(work)
+    lefts, _, tiles, written, totals = arrays(work, False, "filter_grad" in work.passes)
+    before, after = (inputs, outputs) if "y" in work.results else (outputs, inputs)
+    rewrites = tiles or ("y" in work.results and (work.activation or {"bias", "gain"} & {*work.operands}))
+    passes = before * (len(lefts) + 1) * has_steps(work, lefts[0])
+    passes += after * (1 + len(tiles) + len(written) if rewrites else bool(totals))
+    return (
+        len(work.passes) * library_us(work, arch) + 2 * rows * passes / arch.bytes_per_us + H100.sum_us * bool(totals)
+    )
 
-    tensor = rows * depth * config.columns / PRODUCTS_PER_CYCLE
-    left = K["left"] * rows * depth * (_instructions(work, before) * tiling.has_prologue + 0.3) / THREADS
-    waits = K["step"] * steps + K["panel"] * len(names.entered) * depth / tiling.left_panel
-    multiplying = max(tensor, left, (tensor + left) / 2 + waits)
-    each = _instructions(work, after) * (1 if tiling.is_forward else 1.5) + len(names.outputs) + 2 * len(names.totals)
-    finishing = K["out"] * rows * config.columns * each / THREADS + K["panel"] * config.columns / tiling.out_panel
-    if config.is_joint:
-        finishing += rows * math.prod(tiling.joint_shape) / PRODUCTS_PER_CYCLE + K["step"]
-    loaded = rows * (depth * len(names.lefts) + config.columns * (len(names.tiles) + len(names.outputs)))
-    loaded += (not config.keeps_filter) * depth * config.columns
+
+def product_us(tiling: Product, k: Constants = H100) -> float:
+    config, arch, names = tiling.config, tiling.arch, tiling.arrays
+    (count, summed, columns), (row_tiles, steps, tiles) = tiling.shape, tiling.counts
+    depth, panels = steps * config.depth, config.columns // tiling.out_panel
+
+    loaded = depth * len(names.lefts) * (1 + k.short_run / tiling.left_panel)
+    loaded += config.columns * (len(names.tiles) + len(names.outputs)) * (1 + k.short_run / tiling.out_panel)
+    loaded = CONSUMERS * config.rows * loaded + (not config.keeps_filter) * depth * config.columns
+    waited = k.latency * max(steps / (tiling.stages - 0.5), bool(names.tiles) * panels / config.slots)
     turns = cdiv(row_tiles, tiling.lanes) * cdiv(tiles * tiling.lanes, arch.cores)
-    on_chip = [turns * cycles / arch.cycles_per_us for cycles in (multiplying + finishing, 2 * loaded / K["l2"])]
+    on_chip = [turns * each / arch.cycles_per_us for each in (_turn(tiling, k), 2 * loaded / k.cached_bytes, waited)]
 
-    count, summed, columns = tiling.shape
     moved = summed * (len(names.lefts) + len(names.entered)) + columns * (len(names.tiles) + len(names.outputs))
     shares = 8 * CONSUMERS * tiling.lanes * tiles * math.prod(tiling.joint_shape) * config.is_joint
-    stalls = 1 + K["shallow"] / tiling.stages**2 + K["single"] * (config.buffers == 1)
-    ends = K["start"] + K["total"] * len(names.totals) * config.columns / ROWS + shares / arch.bytes_per_us
-    return stalls * _slowest(*on_chip, 2 * count * moved / arch.bytes_per_us) + ends
+    ends = k.launch_us + k.sum_us * (bool(names.totals) + config.is_joint) + shares / arch.bytes_per_us
+    return _slowest(k, *on_chip, k.moved * 2 * count * moved / arch.bytes_per_us) + ends
 
 
-def filter_grad_us(tiling: FilterGrad) -> float:
+def _turn(tiling: Product, k: Constants) -> float:
+    """The cycles of a tile of rows, if all that it reads has come."""
+    config, names, work = tiling.config, tiling.arrays, tiling.work
+    depth, (before, after) = tiling.counts[1] * config.depth, "xy" if tiling.is_forward else "yx"
+    panels_in, panels_out = depth / tiling.left_panel, config.columns // tiling.out_panel
+
+    products = k.product * config.rows * depth * config.columns / _PRODUCTS_PER_CYCLE
+    each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + 0.3)
+    entering = depth * (config.rows * each / THREADS + k.vector * _vectors(work, before))
+    waits = panels_in * (k.panel + k.write * len(names.entered))
+    multiplying = CONSUMERS * (products + entering) + waits
+    if config.order:
+        multiplying = max(CONSUMERS * max(products, entering), products + entering + waits)
+
+    each = (
+        _instructions(work, after, k) * (1 if tiling.is_forward else 1.5) + len(names.outputs) + 2 * len(names.totals)
+    )
+    leaving = CONSUMERS * config.columns * (config.rows * k.leaving * each / THREADS + k.vector * _vectors(work, after))
+    leaving += panels_out * (k.write + k.one_buffer * (config.buffers == 1))
+    leaving += k.latency * bool(names.tiles) * (cdiv(panels_out, config.slots) - 1)
+    joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / _PRODUCTS_PER_CYCLE + k.joint
+    return multiplying + leaving + joint * config.is_joint
+
+
+def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:
     config, arch, work, (rows, inputs, outputs) = tiling.config, tiling.arch, tiling.work, tiling.shape
-    steps = config.inputs * _instructions(work, "x") * has_steps(work, "x")
-    steps += config.outputs * _instructions(work, "y") * has_steps(work, "dy")
-    width, tiles = sum(tiling.widths.values()), math.prod(tiling.counts[1:])
-    each_row = steps / THREADS + config.inputs * config.outputs / PRODUCTS_PER_CYCLE + K["step"] / config.rows
-    cycles = K["wgrad"] * each_row, 2 * width / K["l2"]
+    steps = config.inputs * _instructions(work, "x", k) * has_steps(work, "x")
+    steps += config.outputs * _instructions(work, "y", k) * has_steps(work, "dy")
+    products = k.product * config.inputs * config.outputs / _PRODUCTS_PER_CYCLE
+    each_row = k.filter_entering * steps / THREADS + products + k.filter_step / config.rows
+    cycles, tiles = (each_row, 2 * sum(tiling.widths.values()) / k.cached_bytes), math.prod(tiling.counts[1:])
     on_chip = [rows * tiles / min(arch.cores, tiles * tiling.lanes) * each / arch.cycles_per_us for each in cycles]
     moved = 2 * rows * (inputs * len(sources(work, "x")) + outputs * len(sources(work, "dy")))
     shares = 8 * tiling.lanes * tiles * config.inputs * config.outputs
-    return _slowest(*on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + K["start"]
+    return _slowest(k, *on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + k.launch_us
 
 
-def _instructions(work: Work, role: str) -> float:
+def _vectors(work: Work, role: str) -> int:
+    return sum(CHANNELS_OF.get(name) == role for name in work.operands)
+
+
+def _instructions(work: Work, role: str, k: Constants) -> float:
     """For each value that goes through the steps on one side."""
     activation = work.input_activation if role == "x" else work.activation
-    vectors = sum(CHANNELS_OF.get(name) == role for name in work.operands)
-    arrays = len(sources(work, "x" if role == "x" else "dy"))
-    return 1.25 * vectors + 2 * arrays + (0 if not activation else 1.5 if activation in ("relu", "relu6") else 10)
+    activating = 0 if not activation else 1 if activation in ("relu", "relu6") else k.smooth
+    return _vectors(work, role) + 1.5 * len(sources(work, "x" if role == "x" else "dy")) + activating
 
 
-def _slowest(*times: float) -> float:
+def _slowest(k: Constants, *times: float) -> float:
     """Units that work side by side still wait for each other, the more the closer their times are."""
-    return sum(time ** K["p"] for time in times) ** (1 / K["p"])
+    return sum(time**k.sharpness for time in times) ** (1 / k.sharpness)

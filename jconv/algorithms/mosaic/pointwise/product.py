@@ -28,9 +28,9 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
     (rows, summed, columns), (_, steps, tiles) = tiling.shape, tiling.counts
     depth, width, shares = steps * config.depth, tiles * config.columns, CONSUMERS * tiling.lanes
 
-    w = panels.padded(arrays["w"].T if tiling.is_forward else arrays["w"], width, depth)
+    w = panels.padded(arrays["w"], *((depth, width) if tiling.is_forward else (width, depth)))
     operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles)}
-    operands |= {"w": w.reshape(width, -1, tiling.left_panel).swapaxes(0, 1), "before": {}, "after": {}}
+    operands |= {"w": w, "before": {}, "after": {}}
     for name in filter(CHANNELS_OF.get, arrays):
         is_before = tiling.is_forward == (CHANNELS_OF[name] == "x")
         operands["before" if is_before else "after"][name] = panels.padded(arrays[name], depth if is_before else width)
@@ -77,15 +77,16 @@ def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
     config, names, dtype = tiling.config, tiling.arrays, tiling.work.spec.compute_dtype
     left, out, in_stage = tiling.left_panel, tiling.out_panel, config.depth // tiling.left_panel
     smem = {name: panels.smem((tiling.stages, CONSUMERS, in_stage, config.rows, left), dtype) for name in names.lefts}
-    smem |= {name: panels.smem((CONSUMERS, 2 * config.buffers, config.rows, out), dtype) for name in names.tiles}
+    smem |= {name: panels.smem((CONSUMERS, config.slots, config.rows, out), dtype) for name in names.tiles}
     for written, width in (names.entered, left), (names.outputs, out):
         smem |= {n: panels.smem((CONSUMERS, config.buffers, config.rows, width), tiling.dtype(n)) for n in written}
     slots = tiling.counts[1] if config.keeps_filter else tiling.stages
-    smem["w"] = panels.smem((slots, in_stage, config.columns, left), dtype, tiled=left)
+    part = (left, config.columns) if tiling.is_forward else (config.columns, left)
+    smem["w"] = panels.smem((slots, in_stage, *part), dtype, tiled=tiling.filter_panel)
     for name, width in zip(("h", "dz"), tiling.joint_shape if config.is_joint else ()):
         smem[name] = panels.smem((CONSUMERS, config.rows, width), dtype, tiled=min(left, out))
     if interpret:
-        smem["operand"] = panels.smem((CONSUMERS, config.rows, left), dtype, tiled=left)
+        smem["operand"] = panels.smem((CONSUMERS, config.rows, left), dtype, tiled=tiling.filter_panel)
     return smem
 
 
@@ -96,7 +97,8 @@ def _barriers(tiling: Product) -> dict[str, Any]:
         "filled": (copies, tiling.stages),
         "freed": (CONSUMERS, tiling.stages),
         "w": (in_stage * tiling.counts[1] * config.keeps_filter, 1),
-        "tiles": (len(names.tiles), CONSUMERS * 2 * config.buffers),
+        "tiles": (len(names.tiles), CONSUMERS * config.slots),
+        "next": (int(bool(config.order)), CONSUMERS),
         "summed": (int(bool(names.totals)), 1),
     }
     return {name: plgpu.Barrier(num_arrivals=n, num_barriers=many) for name, (n, many) in counts.items() if n}

@@ -30,28 +30,32 @@ class Config:
     filter_grad: FilterGradConfig | None = None
 
 
+def expected_us(work: Work, out_dtype: np.dtype, arch: Arch, config: Config, k: cost.Constants = cost.H100) -> float:
+    us = cost.filter_grad_us(FilterGrad(work, arch, config.filter_grad), k) if config.filter_grad else 0
+    if config.product:
+        us += cost.product_us(Product(work, out_dtype, arch, config.product), k)
+        us += cost.library_us(work, arch) * config.product.writes_operands
+    return us
+
+
 @functools.cache
 def ranked(work: Work, out_dtype: np.dtype, arch: Arch) -> list[Config]:
     """All that fit, best guess first. The best of each way to take two gradients comes ahead of any second best."""
+    us = functools.cache(functools.partial(expected_us, work, out_dtype, arch))
 
-    def products(more_us: float = 0, grad: FilterGradConfig | None = None, **way: bool) -> list[tuple[float, Config]]:
-        tilings = (Product(work, out_dtype, arch, config) for config in _products(work, **way))
-        return [(cost.product_us(each) + more_us, Config(each.config, grad)) for each in tilings if each.fits]
+    def products(grad: FilterGradConfig | None = None, **way: bool) -> list[Config]:
+        fitting = (each for each in _products(work, **way) if Product(work, out_dtype, arch, each).fits)
+        return sorted((Config(each, grad) for each in fitting), key=us)
 
     if "filter_grad" not in work.passes:
-        return _in_order([products()])
-    tilings = (FilterGrad(work, arch, config) for config in _filter_grads(work))
-    alone = [(cost.filter_grad_us(each), Config(None, each.config)) for each in tilings if each.fits]
+        return products()
+    alone = sorted((Config(None, each) for each in _filter_grads(work) if FilterGrad(work, arch, each).fits), key=us)
     if len(work.passes) == 1:
-        return _in_order([alone])
-    us, best = min(alone, key=lambda pair: pair[0])
-    by_library = products(cost.library_us(work, arch), writes_operands=True)
-    return _in_order([products(is_joint=True), by_library, products(us, best.filter_grad)])
-
-
-def _in_order(ways: list[list[tuple[float, Config]]]) -> list[Config]:
-    timed = [(i > 0, *pair) for way in ways for i, pair in enumerate(sorted(way, key=lambda pair: pair[0]))]
-    return [config for *_, config in sorted(timed, key=lambda entry: entry[:2])]
+        return alone
+    ways = [products(is_joint=True), products(writes_operands=True)]
+    ways += [] if "h" in work.operands else [products(alone[0].filter_grad)]
+    placed = [(i > 0, config) for way in ways for i, config in enumerate(way)]
+    return [config for _, config in sorted(placed, key=lambda pair: (pair[0], us(pair[1])))]
 
 
 def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
@@ -59,8 +63,10 @@ def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
     narrowest = 32 if way.get("is_joint") else 16
     units = lambda size: (32, PANEL) if size > 16 else (narrowest,)
     depths, widths = _even_tiles(depth, 128, units(depth)), _even_tiles(columns, 256, units(columns))
-    for config in itertools.product((ROWS, 2 * ROWS), depths, widths, (True, False), (2, 1)):
-        yield ProductConfig(*config, **way)
+    widths = sorted({*widths, narrowest}) if way.get("is_joint") else widths  # Or its part of `dw` may not fit.
+    rings = (2, 4), (1, 2), (1, 1)
+    for *tile, ring, order in itertools.product((ROWS, 2 * ROWS), depths, widths, (True, False), rings, (1, 0, 2)):
+        yield ProductConfig(*tile, *ring, order, **way)
 
 
 def _filter_grads(work: Work) -> Iterator[FilterGradConfig]:

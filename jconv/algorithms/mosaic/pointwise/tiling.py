@@ -52,7 +52,9 @@ class ProductConfig:
     depth: int  # Summed channels in a stage of the pipeline.
     columns: int
     keeps_filter: bool  # In shared memory. Otherwise it streams with the rows.
-    buffers: int  # Panels of each result that may be on their way out, and half as many as are on their way in.
+    buffers: int  # Panels of each result that may be on their way out.
+    slots: int  # Panels of each array that the epilogue reads, that may be on their way in.
+    order: int = 0
     is_joint: bool = False  # An input gradient sums the filter's too.
     writes_operands: bool = False  # It writes the filter gradient's operands instead, where steps make them.
 
@@ -94,6 +96,11 @@ class Product:
         return _panel(self.config.columns, self.out_dtype.itemsize)
 
     @property
+    def filter_panel(self) -> int:
+        """The filter is copied as it lies, so in the forward pass its runs go along the columns."""
+        return min(self.left_panel, _panel(self.config.columns)) if self.is_forward else self.left_panel
+
+    @property
     def has_prologue(self) -> bool:
         return has_steps(self.work, self.arrays.lefts[0])
 
@@ -103,7 +110,7 @@ class Product:
 
     @functools.cached_property
     def arrays(self) -> "Arrays":
-        return _arrays(self.work, self.config.is_joint, self.config.writes_operands)
+        return arrays(self.work, self.config.is_joint, self.config.writes_operands)
 
     @property
     def joint_shape(self) -> tuple[int, int]:
@@ -124,9 +131,9 @@ class Product:
     def stages(self) -> int:
         config, (lefts, entered, tiles, outputs, _) = self.config, self.arrays
         filter_bytes = 2 * config.depth * config.columns
-        each_out = sum(self.dtype(name).itemsize for name in outputs) + 4 * len(tiles)
+        each_out = sum(self.dtype(name).itemsize for name in outputs)
         each_row = config.buffers * (self.out_panel * each_out + 2 * self.left_panel * len(entered))
-        each_row += 2 * sum(self.joint_shape) * config.is_joint
+        each_row += 2 * config.slots * self.out_panel * len(tiles) + 2 * sum(self.joint_shape) * config.is_joint
         fixed = CONSUMERS * config.rows * each_row + config.keeps_filter * self.counts[1] * filter_bytes
         stage = 2 * CONSUMERS * config.rows * config.depth * len(lefts) + (not config.keeps_filter) * filter_bytes
         return _stages(self.arch.smem_bytes - fixed, stage)
@@ -143,6 +150,8 @@ class Product:
     def fits(self) -> bool:
         if self.config.is_joint and (min(self.left_panel, self.out_panel) < 32 or self.joint_accumulator[1] > 256):
             return False
+        if self.config.order == 2 and not 1 < self.counts[1] <= self.stages // 2:
+            return False
         return self.registers <= _TILE_REGISTERS and self.stages >= 2
 
 
@@ -157,13 +166,13 @@ class Arrays(NamedTuple):
 
 
 @functools.cache
-def _arrays(work: Work, is_joint: bool, writes_operands: bool) -> Arrays:
+def arrays(work: Work, is_joint: bool, writes_operands: bool) -> Arrays:
     among = lambda names, *wanted: tuple(name for name in wanted if name in names)
     totals = tuple(name for name in work.results if name in CHANNELS_OF and name != "dbias")
     if "y" in work.results:
         outputs = among(work.results, "y", "z", "u")
         return Arrays(sources(work, "x"), among(work.results, "h"), among(work.operands, "residual"), outputs, totals)
-    written = lambda side, name: (name,) * (writes_operands and has_steps(work, side))
+    written = lambda side, name: (name,) * (writes_operands and has_steps(work, side) and name not in work.operands)
     tiles = sources(work, "x") + among(work.operands, "dh") if work.has_prologue or is_joint else ()
     outputs = tuple(name for name in work.results if ROLE_OF.get(name) == "x") or ("dx",)
     return Arrays(sources(work, "dy"), written("dy", "dz"), tiles, outputs + written("x", "h"), totals)

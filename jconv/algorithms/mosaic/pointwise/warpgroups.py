@@ -61,10 +61,12 @@ class Producer(_Warpgroup):
             self.fetch_filter(k, slot, filled)
 
     def fetch_filter(self, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
-        _, count, columns, _ = self.smem["w"].shape
+        tiling, count = self.tiling, self.smem["w"].shape[1]
         for i in range(count):
-            source = self.gmem["w"].at[k * count + i, pl.ds(self.left, columns)]
-            plgpu.copy_gmem_to_smem(source, self.smem["w"].at[slot, i], arrived)
+            corner = (k * count + i) * tiling.left_panel, self.left
+            panels.fetch(
+                self.gmem["w"], *corner[:: 1 if tiling.is_forward else -1], self.smem["w"].at[slot, i], arrived
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,14 +77,25 @@ class Consumer(_Warpgroup):
     def run(self) -> None:
         tiling = self.tiling
         if tiling.arrays.tiles:
-            pl.loop(0, 2 * tiling.config.buffers)(self.fetch_tiles)
+            pl.loop(0, tiling.config.slots)(self.fetch_tiles)
         if tiling.config.keeps_filter:
             plgpu.barrier_wait(self.barriers["w"])
+        if tiling.config.order:
+            pl.when(self.index == 1)(self.give_way)
         if tiling.config.is_joint:
             pl.run_scoped(self.take_turns, plgpu.ACC(tiling.joint_accumulator, jnp.float32))
         else:
             self.take_turns()
+        if tiling.config.order:
+            pl.when(self.index == 0)(self.await_way)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def await_way(self) -> None:
+        """The consumers alternate at the tensor cores. Left alone, they want the same units at the same time."""
+        plgpu.barrier_wait(self.barriers["next"].at[self.index])
+
+    def give_way(self) -> None:
+        plgpu.barrier_arrive(self.barriers["next"].at[1 - self.index])
 
     def take_turns(self, dw: Ref | None = None) -> None:
         tiling, row = self.tiling, self.lane * CONSUMERS + self.index
@@ -109,7 +122,11 @@ class Consumer(_Warpgroup):
                 pl.loop(0, steps)(functools.partial(self.step, totals, turn))
             return totals[...]
 
+        if config.order == 2:
+            self.await_way()
         totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), jnp.float32))
+        if config.order == 2:
+            self.give_way()
         shares = [self.finish(totals, turn, i, of_a_panel) for i, of_a_panel in enumerate(shares)]
         if dw is not None:
             h, dz = (self.smem[name].at[self.index] for name in ("h", "dz"))
@@ -134,7 +151,12 @@ class Consumer(_Warpgroup):
                 # Each tile of columns makes the whole operand, so they share the writing.
                 is_mine = panels.divided(step * in_stage + i, tiling.counts[2])[1] == self.tile
                 self.write(written, step * in_stage + i, turn, left, is_mine)
-            self.multiply(totals, operand, self.smem["w"].at[k if config.keeps_filter else slot, i].transpose((1, 0)))
+            w = self.smem["w"].at[k if config.keeps_filter else slot, i]
+            if config.order == 1:
+                self.await_way()
+            self.multiply(totals, operand, w if tiling.is_forward else w.transpose((1, 0)))
+            if config.order == 1:
+                self.give_way()
         plgpu.wgmma_wait(0)
         is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
         pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
@@ -162,7 +184,7 @@ class Consumer(_Warpgroup):
         tiling, config, names = self.tiling, self.tiling.config, self.tiling.arrays
         shape = rows, width = config.rows, tiling.out_panel
         count, columns = turn * (config.columns // width) + i, slice(i * width, (i + 1) * width)
-        slot, left = panels.divided(count, 2 * config.buffers)[1], self.left + i * width
+        slot, left = panels.divided(count, config.slots)[1], self.left + i * width
         if names.tiles:
             plgpu.barrier_wait(self.tiles_arrived(slot))
         cells = {name: panels.read(self.smem[name].at[self.index, slot]).astype(jnp.float32) for name in names.tiles}
@@ -176,7 +198,7 @@ class Consumer(_Warpgroup):
         shares = {name: sums.added(share, values[name], self.interpret) for name, share in shares.items()}
         self.write({name: values[name].astype(tiling.dtype(name)) for name in names.outputs}, count, turn, left)
         if names.tiles:
-            self.fetch_tiles(count + 2 * config.buffers)
+            self.fetch_tiles(count + config.slots)
         return shares
 
     def write(self, values: Cells, count: jax.Array, turn: jax.Array, left: Index, is_mine: Index = True) -> None:
@@ -198,7 +220,7 @@ class Consumer(_Warpgroup):
 
     def fetch_tiles(self, count: jax.Array) -> None:
         config, width = self.tiling.config, self.tiling.out_panel
-        (turn, i), (_, slot) = panels.divided(count, config.columns // width), panels.divided(count, 2 * config.buffers)
+        (turn, i), (_, slot) = panels.divided(count, config.columns // width), panels.divided(count, config.slots)
 
         @pl.when(turn < self.turns)
         def start() -> None:
