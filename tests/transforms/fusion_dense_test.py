@@ -329,22 +329,20 @@ class KernelTest(FusionTestCase):
 
     @absltest.skipUnless(ON_GPU, "needs a GPU, whose compiler chooses the layouts")
     def test_channels_first_leaves_no_transposes_between_layers(self):
-        def transposes(blocks):
-            def f(x, v, w, s):
-                layer = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME")
-                x = layer(x, w)
-                for _ in range(blocks):
-                    x = relu(layer(relu(layer(layer(x, v), w) * s), v) * s + s + x)
-                return layer(x, v).astype(jnp.float32).sum()
+        def f(x, v, w, s):
+            layer = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME")
+            x = layer(x, w)
+            for _ in range(2):
+                x = relu(layer(relu(layer(layer(x, v), w) * s), v) * s + s + x)
+            return layer(x, v).astype(jnp.float32).sum()
 
-            shapes = (8, 64, 28, 28), (64, 64, 1, 1), (64, 64, 3, 3), (1, 64, 1, 1)
-            args = [jax.ShapeDtypeStruct(shape, jnp.float16) for shape in shapes]
-            self.assertLen(fused(jconv.accelerate(f), *args), 2 * blocks)
-            text = jax.jit(jax.value_and_grad(jconv.accelerate(f), range(4))).lower(*args).compile().as_text()
-            found = re.findall(r"\[([\d,]+)\]\S* transpose\(", text)
-            return sum(math.prod(map(int, shape.split(","))) == math.prod(shapes[0]) for shape in found)
-
-        self.assertEqual(transposes(3), transposes(1))
+        shapes = (8, 64, 28, 28), (64, 64, 1, 1), (64, 64, 3, 3), (1, 64, 1, 1)
+        args = [jax.ShapeDtypeStruct(shape, jnp.float16) for shape in shapes]
+        self.assertLen(fused(jconv.accelerate(f), *args), 4)
+        text = jax.jit(jax.value_and_grad(jconv.accelerate(f), range(4))).lower(*args).compile().as_text()
+        found = re.findall(r"\[([\d,]+)\]\S* transpose\(", text)
+        sizes = [math.prod(map(int, shape.split(","))) for shape in found]
+        self.assertLessEqual(sizes.count(math.prod(shapes[0])), 2)  # Of x, and of its gradient.
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ takes one axis for another gives a wrong result instead of a shape error. A new 
 draw its near misses too.
 """
 
+import contextlib
 import dataclasses
 import functools
 import random
@@ -19,7 +20,7 @@ from jax import lax
 
 import jconv
 import precision
-from jconv.transforms.fusion import driver
+from jconv.transforms.fusion import driver, layer
 from tests.transforms.programs import WRAPPERS
 
 N = 4
@@ -78,10 +79,21 @@ class Draw:
         """A layer that rounds nothing, and so hides no digits that a rewrite loses."""
         return self.conv(h, jnp.ones((1, 1, 1, N)))
 
+    def product(self, h):
+        return jnp.moveaxis(jnp.moveaxis(h, self.axis, 3) @ self.weights["dense"][0, 0].astype(h.dtype), 3, self.axis)
+
+    def dense(self, h):
+        """A matrix product in any spelling, which may sum or write another axis than that of the channels."""
+        w, rows = self.weights["dense"][1, self.pick(0, 1, 2)].astype(h.dtype), "abcd"
+        summed, written = (self.pick(self.axis, self.axis, self.axis, *range(4)) for _ in range(2))
+        out = [*rows.replace(rows[summed], "")]
+        out.insert(written, "o")
+        of_w, out = self.pick(f"{rows[summed]}o", f"o{rows[summed]}"), "".join(out)
+        left, right = (f"{of_w},{rows}->{out}", w, h), (f"{rows},{of_w}->{out}", h, w)
+        return self.pick(lambda: jnp.einsum(*left), lambda: jnp.einsum(*right), lambda: self.pointwise(h))()
+
     def layer(self, h):
-        dense = self.weights["dense"]
-        product = lambda h: jnp.moveaxis(jnp.moveaxis(h, self.axis, 3) @ dense[0, 0].astype(h.dtype), 3, self.axis)
-        return self.pick(self.depthwise, lambda h: self.conv(h, dense), self.pointwise, product)(h)
+        return self.pick(self.depthwise, lambda h: self.conv(h, self.weights["dense"]), self.pointwise, self.product)(h)
 
     def standardise(self, h):
         """With the statistics that the program's input was drawn from."""
@@ -180,6 +192,29 @@ def _two_pass_norms(h, draw):
     return norm(draw.pick(draw.depthwise, draw.copy)(draw.activation(norm(draw.layer(h)))))
 
 
+def _join(h, draw):
+    """Its sum or its result may be read again, before the next layer or after it, or by that layer's epilogue."""
+    h, steps = draw.dense(h), lambda y: draw.pick(draw.norm, draw.norm, draw.affine, lambda y: y + draw.term(y))(y)
+    shortcut = draw.pick(lambda: h, lambda: h, lambda: steps(draw.dense(h)), lambda: jnp.sin(h))()
+    total = draw.pick(jnp.add, jnp.add, lambda a, b: b + a, jnp.subtract)(steps(draw.dense(h)), shortcut)
+    joined = draw.pick(draw.activation, draw.activation, jax.nn.relu, draw.affine)(total)
+    other = draw.pick(lambda: joined, lambda: joined, lambda: total, lambda: draw.dense(joined), lambda: h)()
+    y = draw.pick(draw.dense, draw.dense, draw.depthwise)(joined)
+    return draw.dense(draw.pick(steps, lambda y: y)(y) + other)
+
+
+def _mlp(h, draw):
+    h, biased = draw.dense(h), lambda y: y + draw.term(y)
+    wide, gate = biased(draw.dense(h)), draw.pick(biased, lambda y: y)(draw.dense(h))
+    act = draw.activation
+    y = draw.dense(
+        draw.pick(lambda: act(wide), lambda: gate * act(wide), lambda: act(wide) * gate, lambda: act(wide * gate))()
+    )
+    gain = lambda y: draw.pick(jnp.multiply, jnp.divide)(y, draw.pick(draw.term(y), draw.vector(y, draw.others[0])))
+    orders = lambda: gain(biased(y)) + h, lambda: h + gain(y), lambda: biased(gain(y)) + h, lambda: gain(y + h)
+    return draw.dense(draw.pick(act, lambda y: y)(draw.pick(orders[0], *orders)()))
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -197,6 +232,8 @@ BLOCKS = {
     "cast by hand": _by_hand,
     "a pad before a layer": _padded,
     "norms in two passes": _two_pass_norms,
+    "a residual join": _join,
+    "an MLP": _mlp,
 }
 
 # The mean and the spread of each channel of the input.
@@ -238,6 +275,14 @@ class Program:
 
     def __str__(self):
         return f"program {self.seed} ({'; '.join(f'{name}, {wrapper}' for name, wrapper, _ in self.blocks)})"
+
+    def card(self):
+        """These layers are too small for any kernel. For some programs, every 1x1 layer is taken to have one."""
+        if self.seed % 3 < 2 and {"a residual join", "an MLP"}.isdisjoint(name for name, *_ in self.blocks):
+            return contextlib.nullcontext()
+        takes_steps = layer.takes_steps
+        is_pointwise = lambda spec: spec.is_dense and spec.is_pointwise
+        return mock.patch.object(layer, "takes_steps", lambda work, o: is_pointwise(work.spec) or takes_steps(work, o))
 
     def weights(self, values):
         rng, (mean, spread) = np.random.default_rng(self.seed), VALUES[values]
@@ -316,16 +361,18 @@ def faults(program, rewriter, values=None):
     if rewriter.freezes:  # Each set of weights is a compilation, so there is one, and inputs to suit it.
         kinds = [kinds[program.seed // len(BLOCKS) % len(kinds)]]
         f = lambda x: program(x, jax.tree.map(lambda w: jnp.asarray(w, x.dtype), program.weights(kinds[0])))
-    exact, baseline, rewritten = (
-        _with_derivatives(g, 1 if rewriter.freezes else 2) for g in (f, rewriter.baseline(f), rewriter.wrap(f))
-    )
+    with program.card():
+        exact, baseline, rewritten = (
+            _with_derivatives(g, 1 if rewriter.freezes else 2) for g in (f, rewriter.baseline(f), rewriter.wrap(f))
+        )
     by_hand = any(name == "cast by hand" for name, *_ in program.blocks)
     eps = float(jnp.finfo(jnp.bfloat16 if by_hand else rewriter.dtype).eps)
     for values in kinds:
         inputs = [program.arguments(values, draw) for draw in range(_DRAWS)]
         with jax.enable_x64():
             wanted = [exact(*jax.tree.map(np.float64, args)) for args in inputs]
-        runs = [(want, baseline(*args), rewritten(*args)) for want, args in zip(wanted, inputs)]
+        with program.card():
+            runs = [(want, baseline(*args), rewritten(*args)) for want, args in zip(wanted, inputs)]
         for name in wanted[0]:
             errors, allowed = zip(*(_errors(*(results[name] for results in run), eps, name) for run in runs))
             if np.median(errors) > _SLACK * max(allowed):
