@@ -79,8 +79,14 @@ class SmallLayerTest(FusionTestCase):
         f = unpacked(lambda x, w, v, b: conv(jax.nn.relu6(conv(x, w) + b), v) + b + x)
         self.assertEqual(fused(precision.autocast(f), operands())[0], "conv bias relu6")
 
-    @pytest.mark.long
+
+@pytest.mark.long
+@mock.patch.object(pointwise, "_LEAST_BYTES", 0)
+class TrainingTest(FusionTestCase):
+    platform = None  # On an H100, the kernels themselves.
+
     def test_a_small_resnet_trains_as_in_float32(self):
+        self.enter_context(jconv.options(target="sm_90"))
         network = models.NETWORKS["resnet50"].shrunk().resized(batch=64)
         model, variables, optimizer = network.model, network.variables(train=True), optax.sgd(3e-3, 0.9)
         start = variables.pop("params"), variables
@@ -104,7 +110,8 @@ class SmallLayerTest(FusionTestCase):
                 losses.append(value)
             return np.array(losses), state[1]
 
-        self.assertIn("input_scale input_bias relu conv moments", fused(precision.autocast(loss), *start))
+        kernels = [f"input_scale input_bias {steps} conv moments" for steps in ("relu", "input_residual relu")]
+        self.assertContainsSubset(kernels, fused(precision.autocast(loss), *start))
         with jax.default_matmul_precision("highest"):
             want, want_stats = train(loss)
         got, stats = train(precision.autocast(loss))

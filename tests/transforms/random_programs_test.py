@@ -9,7 +9,7 @@ from jax.interpreters import ad
 from jconv import primitives
 from jconv.ir import spellings
 from jconv.transforms.freeze import scales
-from jconv.transforms.fusion import affine, epilogue, moments, steps
+from jconv.transforms.fusion import affine, epilogue, moments, prologue, steps
 from tests import cases
 from tests.transforms.programs import RewriteTestCase
 from tests.transforms.random_programs import BLOCKS, REWRITERS, VALUES, Program, faults
@@ -69,6 +69,12 @@ PLANTED = {
         "accelerate",
         Program(0, "an epilogue that cancels"),
         "means far above the spread",
+    ),
+    "the steps around a join out of order": (
+        mock.patch.object(prologue, "_why_not_ahead_of", lambda *_: None),
+        "accelerate",
+        Program(6, "a residual join"),
+        "ordinary",
     ),
     "a mean that cancels folded into the weights": (
         mock.patch.object(scales, "_MOST_CANCELLED", jnp.inf),
