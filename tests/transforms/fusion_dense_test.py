@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from unittest import mock
 
 import equinox as eqx
 import jax
@@ -19,11 +18,10 @@ import jconv
 import precision
 from benchmarks import models
 from jconv import compat
-from jconv.algorithms.mosaic import pointwise
 from jconv.testing import assert_close
 from tests.cases import ON_GPU
 from tests.libraries import import_nnx
-from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, under_a_mesh, unpacked, walk
+from tests.transforms.fusions import C, FusionTestCase, at_any_size, conv, fused, operands, under_a_mesh, unpacked, walk
 from tests.transforms.programs import normal
 
 JOIN = "input_scale input_bias input_residual relu conv"
@@ -110,7 +108,7 @@ PATTERNS = {
     ),
     "a gate of two halves": (lambda x, m, n: jax.nn.glu(x @ jnp.hstack([m, n])) @ m, []),
     "an activation after a gate": (lambda x, r, m: relu(x * r) @ m, []),
-    "a square": (lambda x, m: (x * x) @ m, []),
+    "a square": (lambda x, m: (x * x) @ m, "elementwise conv"),
     "a gated output": (lambda x, r, m: (x @ m) * r, []),
 }
 
@@ -119,7 +117,7 @@ class DenseTestCase(FusionTestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(jconv.options(target="sm_90"))
-        self.enter_context(mock.patch.object(pointwise, "_LEAST_BYTES", 0))
+        self.enter_context(at_any_size())
 
     def assert_fuses_in_half(self, f, arrays, into):
         """Cast by hand, against the same function of the same numbers in float32."""
@@ -310,7 +308,7 @@ class CompositionTest(DenseTestCase):
         self.assertIn("more than its batch is split", miss.reason)
 
 
-@mock.patch.object(pointwise, "_LEAST_BYTES", 0)
+@at_any_size()
 class KernelTest(FusionTestCase):
     platform = None
 

@@ -1,7 +1,5 @@
 """The fusion pass around 1x1 layers, as for an H100. On any other machine the fused work then runs as its reference."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +10,7 @@ from absl.testing import absltest, parameterized
 import jconv
 import precision
 from benchmarks import models
-from jconv.algorithms.mosaic import pointwise
-from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, unpacked
+from tests.transforms.fusions import C, FusionTestCase, at_any_size, conv, fused, operands, unpacked
 from tests.transforms.programs import normal, relative_error
 
 
@@ -38,7 +35,7 @@ class SmallLayerTest(FusionTestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(jconv.options(target="sm_90"))
-        self.enter_context(mock.patch.object(pointwise, "_LEAST_BYTES", 0))
+        self.enter_context(at_any_size())
 
     def test_every_norm_of_a_block_but_the_last_is_inside_kernels(self):
         fast, arrays = precision.autocast(inverted_residual), block_operands()
@@ -81,7 +78,7 @@ class SmallLayerTest(FusionTestCase):
 
 
 @pytest.mark.long
-@mock.patch.object(pointwise, "_LEAST_BYTES", 0)
+@at_any_size()
 class TrainingTest(FusionTestCase):
     platform = None  # On an H100, the kernels themselves.
 

@@ -1,5 +1,7 @@
 """Small programs for the fusion pass, and how to check what it makes of them."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import lax
 
 import jconv
 from benchmarks import models
+from jconv.algorithms.mosaic import pointwise
 from jconv.ir.program import Program
 from jconv.testing import assert_close
 from tests.transforms.programs import RewriteTestCase, normal
@@ -56,6 +59,11 @@ class FusionTestCase(RewriteTestCase):
     def assert_fuses(self, f, *args, into, wrap=jconv.accelerate, rtol=2e-5):
         self.assertEqual(fused(wrap(f), *args), [into] if isinstance(into, str) else into)
         self.assert_agree(wrap(f), f, *args, rtol=rtol)
+
+
+def at_any_size():
+    """Has `pallas_pointwise` expect to gain by all the fused work that it can run."""
+    return mock.patch.multiple(pointwise, _LEAST_US=0, _LEAST_GAIN_US=-np.inf)
 
 
 def under_a_mesh(kind):
