@@ -118,11 +118,18 @@ def guess(request: Request) -> Plan:
 
 def has_a_kernel(request: Request) -> bool:
     """Whether one is named or preferred for some fused work, and takes it whole."""
-    if not (request.problem.interpret or request.problem.device.compute_capability) or request.problem.spec.is_symbolic:
-        return False
-    return any(
+    return may_have_a_kernel(request) and any(
         not isinstance(tilings(name, request), str) for name in request.named or heuristic.kernels(request.problem)
     )
+
+
+def may_have_a_kernel(request: Request) -> bool:
+    """Whether any could run some fused work, at whatever speed. This searches no tilings."""
+    problem = request.problem
+    if not (problem.interpret or problem.device.compute_capability) or problem.spec.is_symbolic:
+        return False
+    allowed = map(algorithms.load, request.named or algorithms.NAMES)
+    return any(algorithm.TRAITS.fuses and algorithm.why_not(problem) is None for algorithm in allowed)
 
 
 def in_parts(request: Request) -> Plan:

@@ -11,7 +11,7 @@ from jconv.planning.candidates import Request
 from jconv.planning.options import Options
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
-from jconv.spec import ROLES
+from jconv.spec import ROLES, ConvSpec
 from jconv.work import DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
@@ -50,9 +50,19 @@ def takes_steps(work: Work, options: Options) -> bool:
 
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     """
-    spec = work.spec
-    if not spec.is_dense:
+    if not work.spec.is_dense:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
+    return candidates.has_a_kernel(_as_traced(work, options))
+
+
+def may_take_steps(spec: ConvSpec, options: Options) -> bool:
+    """False if `takes_steps` would be for all steps. It is much the cheaper."""
+    return not spec.is_dense or candidates.may_have_a_kernel(
+        _as_traced(Work(spec, ("x", "w", "bias"), ("y",)), options)
+    )
+
+
+def _as_traced(work: Work, options: Options) -> Request:
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
-    return candidates.has_a_kernel(Request.pose(work, [spec.compute_dtype], options, card, placement.Placement()))
+    return Request.pose(work, [work.spec.compute_dtype], options, card, placement.Placement())

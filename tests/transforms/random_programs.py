@@ -277,12 +277,16 @@ class Program:
         return f"program {self.seed} ({'; '.join(f'{name}, {wrapper}' for name, wrapper, _ in self.blocks)})"
 
     def card(self):
-        """These layers are too small for any kernel. For some programs, every 1x1 layer is taken to have one."""
-        if self.seed % 3 < 2 and {"a residual join", "an MLP"}.isdisjoint(name for name, *_ in self.blocks):
+        """These layers are too small for any kernel. Around joins and MLPs, every 1x1 layer is taken to have one."""
+        if {"a residual join", "an MLP"}.isdisjoint(name for name, *_ in self.blocks):
             return contextlib.nullcontext()
         takes_steps = layer.takes_steps
         is_pointwise = lambda spec: spec.is_dense and spec.is_pointwise
-        return mock.patch.object(layer, "takes_steps", lambda work, o: is_pointwise(work.spec) or takes_steps(work, o))
+        return mock.patch.multiple(
+            layer,
+            may_take_steps=lambda *_: True,
+            takes_steps=lambda work, options: is_pointwise(work.spec) or takes_steps(work, options),
+        )
 
     def weights(self, values):
         rng, (mean, spread) = np.random.default_rng(self.seed), VALUES[values]

@@ -16,7 +16,7 @@ from jconv.ir.program import Op, Value
 from jconv.ops import lax_conv
 from jconv.planning import options
 from jconv.planning.options import Options
-from jconv.primitives.requests import takes_steps
+from jconv.primitives.requests import may_take_steps, takes_steps
 from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
@@ -30,6 +30,8 @@ ROOTS = (*CONVOLUTIONS, "dot_general")
 # The operand that each kind of step becomes.
 _BEFORE = {"shift": "input_bias", "scale": "input_scale", "residual": "input_residual", "factor": "input_factor"}
 _AFTER = {"shift": "bias", "scale": "gain", "residual": "residual"}
+
+_NO_GAIN = "no kernel for this card gains by its steps"
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,8 +95,7 @@ class Layer:
         return cls(op, work, op.params.get("options") or options.current(), inputs, output, absorbed)
 
     def why_no_kernel_at_all(self) -> str | None:
-        """Whatever its steps: those on both sides gain the most."""
-        return self._why_not(Work(self.work.spec, ("x", "w", "input_bias", "bias"), ("y",)))
+        return None if may_take_steps(self.work.spec, self.options) else _NO_GAIN
 
     def why_no_kernel(self, **changes: Any) -> str | None:
         """For the steps that it would have once `extended`."""
@@ -102,10 +103,8 @@ class Layer:
         names = [_BEFORE.get(step.kind) for step in new.prologue] + [_AFTER.get(step.kind) for step in new.epilogue]
         operands = tuple(dict.fromkeys(filter(None, [*new.work.operands, *names])))
         results = ("y", *("sum", "squares") * bool(new.moments), *("h",) * bool(new.given))
-        return self._why_not(Work(new.work.spec, operands, results, **new._activations))
-
-    def _why_not(self, work: Work) -> str | None:
-        return None if takes_steps(work, self.options) else "no kernel for this card gains by its steps"
+        work = Work(new.work.spec, operands, results, **new._activations)
+        return None if takes_steps(work, self.options) else _NO_GAIN
 
     @property
     def _activations(self) -> dict[str, Any]:
