@@ -7,11 +7,13 @@ import dataclasses
 import difflib
 import functools
 import gc
+import itertools
 import json
 import os
 import pathlib
 import re
 import sys
+import types
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -210,8 +212,10 @@ def _is_a_primitive(name: str) -> bool:
 
 @functools.lru_cache(1)
 def _names_in_memory(_modules: int) -> frozenset[str]:
-    """Searched again only once more has been imported."""
-    return frozenset(getattr(each, "name", "") for each in gc.get_objects() if issubclass(type(each), core.Primitive))
+    """Searched again only once more has been imported. What `gc.freeze` hides is found in the modules."""
+    modules = [module for module in sys.modules.copy().values() if type(module) is types.ModuleType]
+    objects = itertools.chain(gc.get_objects(), *(list(vars(module).values()) for module in modules))
+    return frozenset(getattr(each, "name", "") for each in objects if issubclass(type(each), core.Primitive))
 
 
 @functools.cache
