@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -185,6 +186,7 @@ def settled(product: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(product), jnp.nan, product)
 
 
+@functools.partial(jax.jit, static_argnames="dtype", inline=True)
 def _to_integers(steps: jax.Array, zero_point: Any, dtype: np.dtype) -> jax.Array:
     """`clip(steps + zero_point)`, exactly, for whole float32 `steps`."""
     limits = jnp.iinfo(dtype)
@@ -224,6 +226,7 @@ def _fitting_scale(x: jax.Array, zero_point: Any, dtype: np.dtype, over: tuple[i
     return jnp.where(scale < np.finfo(np.float32).tiny, 1, scale)
 
 
+@functools.partial(jax.jit, inline=True)
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a / b` as IEEE rounds it, on which a tie depends.
 
