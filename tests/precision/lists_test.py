@@ -1,11 +1,7 @@
 """The op lists and the table of calls, against all the primitives of the installed JAX."""
 
 import functools
-import gc
-import importlib
-import inspect
 import re
-import sys
 import warnings
 
 import jax
@@ -14,15 +10,14 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax._src import hijax
-from jax._src.interpreters import mlir
-from jax.extend import core
+from jax.experimental import hijax
 
 import precision
 from jconv import compat
 from jconv.ir import call_primitives
 from jconv.transforms.products import PRODUCTS
 from precision.policy import LISTS, list_of
+from tests.planning import processes
 from tests.transforms.programs import normal, ops, relative_error, with_derivative
 
 pytestmark = pytest.mark.every_jax
@@ -67,24 +62,9 @@ NOT_ON_EVERY_VERSION = {"call", "closed_call", "dot_general_ext", "relayout"}
 
 
 @functools.cache
-def all_primitives():
-    """Those that are alive once all the calls of JAX are imported."""
-    for module in "compute_on", "xla_metadata", "scheduling_groups", "fused", "pallas":
-        if importlib.util.find_spec(f"jax.experimental.{module}"):
-            importlib.import_module(f"jax.experimental.{module}")
-    return {each.name: each for each in gc.get_objects() if issubclass(type(each), core.Primitive)}
-
-
-@functools.cache
-def core_primitives():
-    """The names of those in JAX proper, whatever else this process has imported."""
-    others = re.compile(r"jax\._src\.(pallas|executor|tpu_custom_call)")
-    all_primitives()
-    modules = [
-        module for name, module in list(sys.modules.items()) if name.startswith("jax._src.") and not others.match(name)
-    ]
-    held = (each for module in modules for each in list(vars(module).values()))
-    return {each.name for each in held if issubclass(type(each), core.Primitive)}
+def census():
+    (found,) = processes.run_together(["-m", "tests.precision.census"])
+    return {kind: set(names) for kind, names in found.items()}
 
 
 class CensusTest(absltest.TestCase):
@@ -93,23 +73,17 @@ class CensusTest(absltest.TestCase):
             *call_primitives.TABLE,
             *f"{STAY_FLOAT32} {HAVE_NO_FLOAT_OPERANDS} {STATE_AND_FOREIGN_CODE} {SEALED}".split(),
         }
-        unlisted = {name for name in core_primitives() if not list_of(precision.Policy(), name)}
-        self.assertGreater(len(core_primitives()), 250)
+        unlisted = {name for name in census()["proper"] if not list_of(precision.Policy(), name)}
+        self.assertGreater(len(census()["proper"]), 250)
         self.assertEmpty({name for name in unlisted - considered if not re.fullmatch(FAMILIES, name)})
 
     def test_every_name_that_we_use_is_a_primitive(self):
         used = set(call_primitives.TABLE).union(*(getattr(precision.Policy(), name) for name in LISTS))
-        self.assertEmpty(used - all_primitives().keys() - NOT_ON_EVERY_VERSION)
+        self.assertEmpty(used - census()["all"] - NOT_ON_EVERY_VERSION)
 
     def test_every_product_is_known(self):
-        takes_precision = set()
-        for name in core_primitives():
-            primitive = all_primitives()[name]
-            entry = mlir._lowerings.get(primitive)
-            if entry and "precision" in inspect.signature(entry.rule).parameters:
-                takes_precision.add(name)
-        self.assertContainsSubset({"dot_general", "conv_general_dilated"}, takes_precision)
-        self.assertEmpty(takes_precision - PRODUCTS)
+        self.assertContainsSubset({"dot_general", "conv_general_dilated"}, census()["products"])
+        self.assertEmpty(census()["products"] - PRODUCTS)
 
     def test_every_object_that_stands_for_a_primitive_has_been_considered(self):
         base = getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive
@@ -119,7 +93,7 @@ class CensusTest(absltest.TestCase):
 
     def test_naming_a_real_primitive_never_warns(self):
         with warnings.catch_warnings(action="error"):
-            precision.Policy(deny=[*core_primitives(), "pallas_call", "bcoo_dot_general", "rnn_fwd", "jconv_fused"])
+            precision.Policy(deny=[*census()["proper"], "pallas_call", "bcoo_dot_general", "rnn_fwd", "jconv_fused"])
 
 
 def _ragged(h, w):
