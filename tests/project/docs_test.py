@@ -22,7 +22,7 @@ from tests.project.files import ROOT, run_page
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = sorted(ROOT.glob("docs/*.md"))
-ELSEWHERE = ("recipes.md", "keras.md")  # RecipesTest and tests/precision/keras_test.py run these.
+ELSEWHERE = ("recipes.md", "keras.md")  # RecipesTest and tests/precision/keras_fit_test.py run these.
 
 
 def read(path):
