@@ -338,6 +338,20 @@ class LossScaleTest(parameterized.TestCase):
         precision.verify(clipped, *args, scale=1).raise_if_failed()
 
 
+class CancellingTest(absltest.TestCase):
+    def test_a_gain_that_the_next_norm_undoes_may_have_noise_for_a_gradient(self):
+        def f(params, x):
+            h = (x @ params["first"] * params["gain"]) @ jnp.eye(8)
+            return jnp.square(jax.nn.standardize(h, 0, epsilon=1e-5) @ params["last"] - x).mean()
+
+        params = dict(first=normal(0, 8, 8) / 3, gain=jnp.ones(8), last=normal(1, 8, 8) / 3)
+        report = precision.verify(f, params, normal(2, 64, 8))
+        _, first, gain, last = report.leaves
+        self.assertTrue(report.ok, report)
+        self.assertGreater(gain.error, 0.2)  # Twice what any other leaf of so shallow a model could be allowed.
+        self.assertEqual((first.tolerance, last.tolerance), (0.02, 0.02))  # The default: they are excused nothing.
+
+
 class BlameTest(absltest.TestCase):
     def test_no_op_is_blamed_for_an_error_that_is_spread_thin(self):
         def f(w, x):
