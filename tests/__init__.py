@@ -23,7 +23,9 @@ atexit.register(shutil.rmtree, os.environ["KERAS_HOME"], ignore_errors=True)
 # Most of the tests' time goes to compiling thousands of tiny programs, so on a CPU they take XLA's older, quicker code
 # generator, and `conftest.py` switches LLVM's optimiser off. With JCONV_OPTIMISED_TESTS=1 they compile as users do.
 OPTIMISED = os.environ.get("JCONV_OPTIMISED_TESTS") == "1"
-_QUICKER = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+_QUICKER = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true --xla_cpu_parallel_codegen_split_count=1"
+)
 if not OPTIMISED and _QUICKER not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_QUICKER}"
 

@@ -96,7 +96,7 @@ class BlockedTest(checks.VariantTestCase):
 
     @parameterized.parameters(0, 1)
     def test_scales_move_with_their_channels(self, axis):
-        q = jconv.quantize(cases.random((3, 8, 2, 2)), axis=axis)
+        q = jax.jit(lambda x: jconv.quantize(x, axis=axis))(cases.random((3, 8, 2, 2)))
         in_blocks = jconv.to_blocked(q, 4)
         np.testing.assert_array_equal(in_blocks.dequantize(), jconv.to_blocked(q.dequantize(), 4))
         np.testing.assert_array_equal(jconv.from_blocked(in_blocks).dequantize(), q.dequantize())

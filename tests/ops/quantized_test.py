@@ -21,6 +21,11 @@ def random_quantized(shape, dtype, scale, zero_point=0, seed=0):
     return jconv.Quantized(values.astype(jnp.dtype(dtype)), scale, zero_point)
 
 
+def quantized(x, *args, **keywords):
+    """In one compilation, where the subject is not `quantize`. Its scale is known, as after an eager call."""
+    return jax.device_get(jax.jit(lambda x: jconv.quantize(x, *args, **keywords))(x))
+
+
 def steps(q):
     return np.asarray(q.values).astype(np.int64) - np.asarray(q.zero_point)
 
@@ -188,7 +193,7 @@ class QuantizedConvTest(checks.VariantTestCase):
         dict(out_dtype="float32"), dict(out_scale=0.1), dict(), dict(activation="relu6"), dict(activation="relu")
     )
     def test_a_bias_that_does_not_fit_the_scale_of_the_sums(self, **keywords):
-        x, w = jconv.quantize(np.ones((1, 3, 3, 1))), jconv.quantize(np.ones((3, 3, 1, 2)) * [1, 1e-7], axis=-1)
+        x, w = quantized(np.ones((1, 3, 3, 1))), quantized(np.ones((3, 3, 1, 2)) * [1, 1e-7], axis=-1)
         y = jax.jit(lambda bias: jconv.quantized_conv(x, w, bias, **keywords))(np.array([1.0, 3.0]))
         y = y.dequantize() if isinstance(y, jconv.Quantized) else y
         np.testing.assert_allclose(y.ravel(), [6 if keywords.get("activation") == "relu6" else 10, 3], 1e-6)
@@ -208,7 +213,7 @@ class QuantizedConvTest(checks.VariantTestCase):
         np.testing.assert_allclose(y.dequantize() if isinstance(y, jconv.Quantized) else y, want, 2e-7)
 
     def test_a_bias_that_does_not_fit_has_its_gradient(self):
-        x, w = jconv.quantize(np.ones((1, 3, 1))), jconv.quantize(np.ones((2, 2, 1)) * [[1], [1e-9]], axis=1)
+        x, w = quantized(np.ones((1, 3, 1))), quantized(np.ones((2, 2, 1)) * [[1], [1e-9]], axis=1)
         layer = lambda bias: jconv.conv_transpose(x, w, bias, out_dtype="float32").sum()
         total, by_bias = jax.jit(jax.value_and_grad(layer))(np.array([1.0, -3.0]))
         np.testing.assert_allclose([total, *by_bias], [6 + 4 - 12, 4, 4], 1e-5)
@@ -240,7 +245,7 @@ class QuantizedConvTest(checks.VariantTestCase):
 
     @parameterized.parameters(cases.sample(cases.grid(layout=("NCHW", "NCHW64"), stride=(1, 2), k=(1, 3)), 2))
     def test_four_bits(self, layout, stride, k):
-        x = jconv.quantize(9 * cases.random((2, 7 * stride, 7 * stride, 256)), 1.2, dtype="int4")
+        x = quantized(9 * cases.random((2, 7 * stride, 7 * stride, 256)), 1.2, dtype="int4")
         w, bias = random_quantized((k, k, 256, 64), "int4", 1.21), cases.random(64, "int8")
         windows = dict(stride=stride, padding=k // 2)
         layer = lambda x, w: jconv.quantized_conv(

@@ -53,11 +53,20 @@ def trained(variables):
     return jax.tree.map(lambda x: x + rng.uniform(0, 0.5, x.shape).astype(x.dtype) * (x.ndim == 1), variables)
 
 
+NETWORKS = models.SMALL_MODELS | {
+    "mobilenet_v2": models.SMALL_MODELS["mobilenet_v2"].clone(head_width=16),
+    "one block": models.MobileNetV2(stages=((2, 8, 1, 1),), stem_width=8, head_width=8, classes=4),
+}
+
+
+@functools.cache
+def weights(name):
+    return trained(models.initial_variables(NETWORKS[name]))
+
+
 def network(name):
-    model = models.SMALL_MODELS[name]
-    model = model.clone(head_width=16) if name == "mobilenet_v2" else model
-    variables = trained(models.initial_variables(model))
-    return lambda x: model.apply(variables, x, train=False)
+    variables = weights(name)
+    return lambda x: NETWORKS[name].apply(variables, x, train=False)
 
 
 class Case(RewriteTestCase):
@@ -370,7 +379,7 @@ class CallTest(Case):
         assert_close(jax.vmap(indexed, axis_name="i")(x), x + np.arange(3)[:, None], 1e-6)
 
     def test_export_with_a_symbolic_batch(self):
-        f, x = network("mobilenet_v2"), normal(0, 3, 8, 8, 3)
+        f, x = network("one block"), normal(0, 3, 8, 8, 3)
         shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 3"), jnp.float32)
         frozen = jax.jit(jconv.freeze(precision.autocast(f), shape))
         exported = jax.export.export(frozen, platforms=[self.platform])(shape)
@@ -385,7 +394,7 @@ class CallTest(Case):
     def test_a_sharded_batch(self):
         if jax.device_count() < 2:
             self.skipTest("needs two devices")
-        f, x = network("mobilenet_v2"), normal(0, 4, 8, 8, 3)
+        f, x = network("one block"), normal(0, 4, 8, 8, 3)
         want = jax.jit(f)(x)
         with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices()[:2])):
             x = jax.device_put(x, P("data"))
@@ -394,7 +403,7 @@ class CallTest(Case):
             assert_close(jax.jit(mapped)(x), want, 1e-5)
 
     def test_a_mesh_that_was_set_once_does_not_stick(self):
-        f, x = network("mobilenet_v2"), np.asarray(normal(0, 4, 8, 8, 3))
+        f, x = network("one block"), np.asarray(normal(0, 4, 8, 8, 3))
         with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
             frozen = jconv.freeze(f, x)
         assert_close(frozen(x), jax.jit(f)(x), 1e-5)
