@@ -23,7 +23,7 @@ def _lower(
     primitive: Primitive, platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Any:
     module, spec = ctx.module_context, spec_of(params)
-    device, count = Device.of(platform or (ctx.platforms or module.platforms)[0]), _device_count(ctx)
+    device, count = Device.of(platform or (ctx.platforms or module.platforms)[0]), device_count(ctx)
     asked = requests(primitive, ctx.avals_in, params, device, count) if primitive in PLANNED else []
     if primitive in COMPOSITES and (spec.is_empty or not asked):
         return _lower_composition(primitive, ctx, operands, params)
@@ -65,11 +65,11 @@ def _lower_composition(primitive: Primitive, ctx: mlir.LoweringRuleContext, oper
     return mlir.lower_fun(composition)(ctx, *operands)
 
 
-def _device_count(ctx: mlir.LoweringRuleContext) -> int:
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
-def _register(primitive: Primitive) -> None:
+def compile_when_eager(primitive: Primitive) -> None:
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(params: tuple[tuple[str, Any], ...], *operands: jax.Array) -> Any:
         return primitive.bind(*operands, **dict(params))
@@ -82,6 +82,10 @@ def _register(primitive: Primitive) -> None:
         return results
 
     primitive.def_impl(run_eagerly)
+
+
+def _register(primitive: Primitive) -> None:
+    compile_when_eager(primitive)
     # A rule of its own for each platform lets one export hold a different choice for each.
     for platform in (None, "cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(_lower, primitive, platform), platform=platform)

@@ -42,11 +42,13 @@ class Accelerator(Router):
     def enters(self, op: Op) -> bool:
         ours = (primitives.forward_p, primitives.fused_p)
         return super().enters(op) or any(
-            inner.eqn.primitive in ours or _is_a_half_product(inner) or products.hides(inner, self.rules)
+            inner.eqn.primitive in ours or _may_start_a_pattern(inner) or products.hides(inner, self.rules)
             for inner in op.walk()
         )
 
 
-def _is_a_half_product(op: Op) -> bool:
-    """Whether `op` may be a `Dense` layer that a kernel takes."""
-    return op.name == "dot_general" and op.outputs[0].dtype.name in ("float16", "bfloat16")
+def _may_start_a_pattern(op: Op) -> bool:
+    """Whether `op` is a pooling, or may be attention or a `Dense` layer that a kernel takes."""
+    return op.name == "reduce_window_max" or (
+        op.name == "dot_general" and op.outputs[0].dtype.name in ("float16", "bfloat16")
+    )

@@ -16,6 +16,7 @@ from jconv.ir import tracing
 from jconv.ir.interpreter import Interpreter, Rule
 from jconv.ir.program import Op, Program
 from jconv.spec import Pass
+from jconv.transforms.unfuse import MEANINGS
 
 _FORMATS = {(8, 23): jnp.float32, (5, 10): jnp.float16, (8, 7): jnp.bfloat16}  # By exponent and mantissa bits.
 
@@ -56,7 +57,7 @@ def _pass(name: Pass, _: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[A
 
 
 def _composite(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    composition = functools.partial(primitives.COMPOSITES[op.eqn.primitive], **op.params)
+    composition = functools.partial(MEANINGS[op.eqn.primitive], **op.params)
     return interpreter.run(Program.from_jaxpr(jax.make_jaxpr(composition)(*args)), args)
 
 
@@ -98,7 +99,7 @@ def _reduce_precision(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[A
 class _Lax(Interpreter):
     rules: ClassVar[Mapping[str, Rule]] = {
         **{primitive.name: functools.partial(_pass, name) for name, primitive in primitives.PRIMITIVES.items()},
-        **{primitive.name: _composite for primitive in primitives.COMPOSITES},
+        **{primitive.name: _composite for primitive in MEANINGS},
         "dot_general": _matrix_product,
         "reduce_window_max": _max_pool,
         "remat2": _inline,

@@ -8,6 +8,8 @@ from jconv.ir.interpreter import Interpreter, Rule
 from jconv.ir.program import Op, Program
 from jconv.transforms.routing import Router
 
+MEANINGS = primitives.COMPOSITES | primitives.attention.MEANINGS
+
 
 def unfused(program: Program) -> Program:
     """`program` with the same inputs and outputs, and bare passes in place of fused ones."""
@@ -15,8 +17,10 @@ def unfused(program: Program) -> Program:
 
 
 def _write_out(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    return primitives.COMPOSITES[op.eqn.primitive](*args, **op.params)
+    return MEANINGS[op.eqn.primitive](*args, **op.params)
 
 
 class _Unfuser(Router):
-    rules: ClassVar[Mapping[str, Rule]] = {primitive.name: _write_out for primitive in primitives.FUSED}
+    rules: ClassVar[Mapping[str, Rule]] = {
+        primitive.name: _write_out for primitive in (*primitives.FUSED, *primitives.attention.MEANINGS)
+    }

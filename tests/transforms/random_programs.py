@@ -20,7 +20,8 @@ from jax import lax
 
 import jconv
 import precision
-from jconv.transforms.fusion import driver, layer
+from jconv.algorithms import Device
+from jconv.transforms.fusion import card, driver, layer
 from tests.transforms.programs import WRAPPERS
 
 N = 4
@@ -215,6 +216,27 @@ def _mlp(h, draw):
     return draw.dense(draw.pick(act, lambda y: y)(draw.pick(orders[0], *orders)()))
 
 
+def _pooled(h, draw):
+    """A window may lie along any axes. The result is tiled to the input's shape."""
+    axes = [draw.pick((1, 1, (0, 0)), (1, 1, (0, 0)), (2, 2, (0, 0)), (3, 2, (1, 1)), (2, 1, (0, 1))) for _ in SHAPE]
+    y = lax.reduce_window(draw.pick(draw.copy, lambda h: h)(h), -np.inf, lax.max, *zip(*axes))
+    return jnp.tile(y, [N // n for n in y.shape])
+
+
+def _attention(h, draw):
+    """One head, with as many queries as keys."""
+    q, k, v = (jnp.tanh(draw.depthwise(h) * draw.vector(h)).reshape(32, 8) for _ in range(3))
+    mask, bias = np.tri(32, k=draw.pick(0, -1), dtype=bool), jnp.tile(draw.weights["vectors"], (8, 8))
+    steps = lambda s: s / 3, lambda s: s + bias, lambda s: jnp.where(mask, s, -1e9), lambda s: s * bias[:, :1]
+    misses = lambda s: bias - s, lambda s: jnp.where(mask, s, -1), lambda s: s * bias, lambda s: s + s.T
+    logits = q @ k.T
+    for _ in range(2):
+        logits = draw.pick(*steps, *steps, *misses, jnp.transpose)(logits)
+    powers = jnp.exp(logits - logits.max(draw.pick(1, 1, 1, 0), keepdims=True))
+    weights = powers / powers.sum(draw.pick(1, 1, 1, 0), keepdims=draw.pick(True, True, True, False))
+    return (draw.pick(weights, weights, weights, weights.T) @ v).reshape(SHAPE)
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -234,6 +256,8 @@ BLOCKS = {
     "norms in two passes": _two_pass_norms,
     "a residual join": _join,
     "an MLP": _mlp,
+    "max pooling": _pooled,
+    "attention": _attention,
 }
 
 # The mean and the spread of each channel of the input.
@@ -348,6 +372,7 @@ def _with_derivatives(f, count):
         results, moved = jax.jvp(first, args[:count], direction[:count])
         return results | {"tangent": moved["value"], "second derivative": moved["gradient"]}
 
+    @mock.patch.object(card, "current", lambda: Device("cuda", None, (9, 0)))  # Some patterns wait for a card.
     def named(*args):
         leaves = jax.tree.leaves_with_path(run(*args))
         return {jax.tree_util.keystr(path, simple=True, separator=" "): np.float64(leaf) for path, leaf in leaves}

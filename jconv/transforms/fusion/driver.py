@@ -6,10 +6,21 @@ values, and only where that saves a pass over memory: XLA fuses elementwise ops 
 
 from jconv.ir import misses
 from jconv.ir.program import Program
-from jconv.transforms.fusion import batch_norm, epilogue, padding, prologue, statistics, variance, widening
+from jconv.transforms.fusion import (
+    attention,
+    batch_norm,
+    epilogue,
+    padding,
+    pooling,
+    prologue,
+    statistics,
+    variance,
+    widening,
+)
 from jconv.transforms.fusion.graph import Dtypes, Graph
 
 PATTERNS = (
+    attention.PATTERN,
     padding.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
     batch_norm.PATTERN,
@@ -17,6 +28,7 @@ PATTERNS = (
     widening.PATTERN,
     statistics.PATTERN,
     variance.PATTERN,
+    pooling.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
 

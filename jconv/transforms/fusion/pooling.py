@@ -1,0 +1,136 @@
+"""Max pooling whose gradient is a gather.
+
+lax's reads the input again to find each window's winner, zeroes an array as large, and scatters into it with atomics.
+Here the forward pass saves the winner's tap in a byte. XLA fuses that pass with the norm and the activation before it.
+In the backward pass, each input looks at the few windows that hold it.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jconv.ir.program import Op, Value
+from jconv.transforms.fusion import card
+from jconv.transforms.fusion.graph import Fused, Graph, Rewrite
+from jconv.transforms.fusion.pattern import Pattern
+
+_MOST_TAPS = 27  # Both passes are unrolled: the forward over a window's taps,
+_MOST_WINDOWS = 9  # and the backward over the windows that reach one cell.
+
+
+class _Axis(NamedTuple):
+    taps: int
+    stride: int
+    padding: tuple[int, int]
+
+    @property
+    def is_idle(self) -> bool:
+        return self == (1, 1, (0, 0))
+
+    @property
+    def shifts(self) -> range:
+        """Cut the input into cells of one stride: these are the windows that reach cell 0."""
+        return range(-((self.taps - 1 - self.padding[0]) // self.stride), -(-self.padding[0] // self.stride) + 1)
+
+
+def _match(graph: Graph, op: Op) -> Rewrite | str | None:
+    (x,), (y,), params = op.inputs, op.outputs, op.params
+    axes = tuple(map(_Axis, params["window_dimensions"], params["window_strides"], params["padding"]))
+    if not card.current() or not jnp.issubdtype(x.dtype, jnp.floating) or op.is_backward or 0 in y.aval.shape:
+        return None
+    if not graph.is_free(op):
+        return "it is pinned"
+    if any(n != 1 for n in (*params["base_dilation"], *params["window_dilation"])):
+        return "it is dilated"
+    busy = [(axis, n, split) for axis, n, split in zip(axes, x.aval.shape, x.aval.sharding.spec) if not axis.is_idle]
+    if any(split or not isinstance(n, int) or not n or min(axis.padding) < 0 for axis, n, split in busy):
+        return "an axis that it pools is split over the mesh, symbolic, empty or cropped"
+    if not 1 < math.prod(axis.taps for axis in axes) <= _MOST_TAPS:
+        return f"its window has one tap, or more than {_MOST_TAPS}"
+    if math.prod(len(axis.shifts) for axis in axes) > _MOST_WINDOWS:
+        return f"more than {_MOST_WINDOWS} windows overlap"
+    dtype = graph.dtypes.read(op, 0)
+
+    def compute(arrays: dict[Value, Any]) -> list[Any]:
+        return [_pool(axes, jnp.asarray(arrays[x], dtype))]
+
+    return Rewrite(Fused(op.eqn, [x], op.parent, outputs=[y], compute=compute), [op], [op])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _pool(axes: tuple[_Axis, ...], x: jax.Array) -> jax.Array:
+    return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *zip(*axes))
+
+
+@_pool.defjvp
+def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y, winners = _pool_with_winners(axes, *primals)
+    return y, _pick(axes, winners, *tangents)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _pool_with_winners(axes: tuple[_Axis, ...], x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large."""
+    taps = [x]
+    for i, axis in enumerate(axes):
+        taps = taps if axis.is_idle else [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
+    y, *others = taps
+    leader, winners = y, jnp.zeros_like(y, jnp.int8)
+    for index, other in enumerate(others, 1):
+        stays = leader >= other
+        y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
+    return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
+
+
+@_pool_with_winners.defjvp
+def _winners_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> Any:
+    y, winners = _pool_with_winners(axes, *primals)
+    return (y, winners), (_pick(axes, winners, *tangents), np.zeros(winners.shape, jax.dtypes.float0))
+
+
+def _tap(x: jax.Array, i: int, axis: _Axis, tap: int) -> jax.Array:
+    """What a tap reads along axis `i`. XLA would branch around each load from under a pad, so indices are clamped."""
+    n, start = x.shape[i], tap - axis.padding[0]
+    rows = range(start, start + n + sum(axis.padding) - axis.taps + 1, axis.stride)
+    if rows[0] >= 0 and rows[-1] < n:
+        return lax.slice_in_dim(x, start, rows[-1] + 1, axis.stride, i)
+    indices = start + axis.stride * jnp.arange(len(rows), dtype=jnp.int32)
+    is_inside = jnp.expand_dims((indices >= 0) & (indices < n), range(1, x.ndim - i))
+    return jnp.where(is_inside, jnp.take(x, indices, i, mode="clip"), -np.inf)
+
+
+def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array) -> jax.Array:
+    """The winners' elements of `dx`, written for the sake of its transpose.
+
+    That shifts `dy` by whole cells, broadcasts it over each, and selects. The barriers keep the pads out of that pass,
+    and its neighbours' operands too: XLA would otherwise read the input once more.
+    """
+    cells = [-(-n // axis.stride) for n, axis in zip(dx.shape, axes)]
+    margins = [(-axis.shifts[0], n + axis.shifts[-1] - count, 0) for axis, n, count in zip(axes, cells, winners.shape)]
+    winners = lax.optimization_barrier(lax.pad(winners, np.int8(-1), margins))
+    zero, spec = np.zeros((), dx.dtype), jax.typeof(dx).sharding.spec
+    dx = lax.pad(dx, zero, [(0, n * axis.stride - size, 0) for axis, n, size in zip(axes, cells, dx.shape)])
+    shape, phases = [n for pair in zip(cells, axes) for n in (pair[0], pair[1].stride)], range(1, 2 * len(axes), 2)
+    dx = lax.reshape(dx, shape, out_sharding=jax.P(*(e for each in spec for e in (each, None))) if any(spec) else None)
+    dx, picked = lax.optimization_barrier(dx), []
+    for shifts in itertools.product(*(axis.shifts for axis in axes)):
+        taps = np.ix_(*(np.arange(a.stride) + a.padding[0] - shift * a.stride for a, shift in zip(axes, shifts)))
+        index, is_inside = np.zeros((), int), np.ones((), bool)
+        for axis, tap in zip(axes, taps):
+            index, is_inside = index * axis.taps + tap, is_inside & (tap >= 0) & (tap < axis.taps)
+        index = np.where(is_inside, index, -2).astype(np.int8).reshape([n for axis in axes for n in (1, axis.stride)])
+        around = [(shift - axis.shifts[0], axis.shifts[-1] - shift, 0) for axis, shift in zip(axes, shifts)]
+        near = lax.slice(winners, [low for low, _, _ in around], [low + n for (low, _, _), n in zip(around, cells)])
+        chosen = jnp.where(jnp.expand_dims(near, phases) == index, dx, 0)
+        picked.append(lax.pad(lax.reduce_sum(chosen, phases), zero, around))
+    total = lax.optimization_barrier(functools.reduce(lax.add, picked))
+    return lax.pad(total, zero, [(-low, -high, 0) for low, high, _ in margins])
+
+
+PATTERN = Pattern("max pooling", ("reduce_window_max",), _match)

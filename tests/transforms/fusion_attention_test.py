@@ -1,0 +1,245 @@
+"""Attention that a model writes out. With a card, these run cuDNN's kernel; without one, what it stands for."""
+
+import functools
+import sys
+from unittest import mock
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.interpreters import mlir
+
+import jconv
+import precision
+from jconv.algorithms import Device
+from jconv.primitives import attention
+from tests import cases, libraries
+from tests.transforms.fusions import results, walk
+from tests.transforms.programs import normal, relative_error
+
+B, T, N, H = 2, 64, 2, 16
+_TOLERANCE = {"float16": 3e-3, "bfloat16": 2e-2}
+_HAS_CUDNN = (Device.of().compute_capability or (0, 0)) >= (8, 0)
+
+
+def _operands(length=T, width=H):
+    """One row of the mask is all false, and another starts with many."""
+    mask = np.random.default_rng(0).random((B, 1, length, length)) < 0.7
+    mask[0, 0, 3], mask[1, 0, 5, :-2] = False, False
+    arrays = {name: normal(seed, B, length, N, width) for seed, name in enumerate("qkv")}
+    return arrays | dict(bias=normal(3, 1, N, length, length), gain=1 + normal(4, N, 1, 1) / 4), mask
+
+
+def _by_hand(steps, after=lambda weights: weights, axis=-1):
+    def f(a, mask):
+        q, k, v = (a[name].swapaxes(1, 2) for name in "qkv")
+        return after(jax.nn.softmax(steps(q @ k.mT / jnp.sqrt(q.shape[-1]), a, mask), axis)) @ v
+
+    return f
+
+
+def _equinox(a, mask):
+    attend = libraries.require("equinox").nn._attention.dot_product_attention
+    return jax.vmap(jax.vmap(attend, (1, 1, 1, None), 1))(a["q"], a["k"], a["v"], mask[:, 0])
+
+
+def _qkv(a):
+    return a["q"], a["k"], a["v"]
+
+
+_plain = _by_hand(lambda s, a, mask: s)
+_flax = lambda a, mask: nn.dot_product_attention(*_qkv(a), a["bias"], mask)
+FORMS = {
+    "by hand": _plain,
+    "Flax": lambda a, mask: nn.dot_product_attention(*_qkv(a)),
+    "Flax, with a bias and a mask": _flax,
+    "Equinox": _equinox,
+    "jax.nn": lambda a, mask: jax.nn.dot_product_attention(*_qkv(a)),
+    "jax.nn, causal and masked": lambda a, mask: jax.nn.dot_product_attention(*_qkv(a), None, mask, is_causal=True),
+    "shared keys": lambda a, mask: jax.nn.dot_product_attention(a["q"], a["k"][:, :, :1], a["v"][:, :, :1], a["bias"]),
+    "fewer keys": lambda a, mask: nn.dot_product_attention(a["q"], a["k"][:, :32], a["v"][:, :32]),
+    "an odd length": lambda a, mask: nn.dot_product_attention(*(x[:, :49] for x in _qkv(a))),
+    "no batch": lambda a, mask: nn.dot_product_attention(*(x[0] for x in _qkv(a))),
+    "one head": lambda a, mask: jax.nn.softmax(a["q"][0, :, 0] @ a["k"][0, :, 0].T / 4) @ a["v"][0, :, 0],
+    "a mask of keys": _by_hand(lambda s, a, mask: jnp.where(~mask[:, :, :1], -jnp.inf, s)),
+    "a mask of -1e4, then a bias": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4) + a["bias"]),
+    "a bias for each image": _by_hand(lambda s, a, mask: s - a["bias"].reshape(B, 1, T, T)),
+    "a learned scale": _by_hand(lambda s, a, mask: a["gain"] * s),
+}
+MISSES = {
+    "dropout": (_by_hand(lambda s, a, mask: s, lambda weights: weights * (np.arange(T) % 2)), "dropout"),
+    "a soft cap": (_by_hand(lambda s, a, mask: jnp.tanh(s)), "not a product with only"),
+    "a mask of zeros": (_by_hand(lambda s, a, mask: jnp.where(mask, s, 0)), "not a product with only"),
+    "a softmax over queries": (_by_hand(lambda s, a, mask: s, axis=-2), "do not pair"),
+    "a scale for each key": (_by_hand(lambda s, a, mask: s * a["bias"][0, 0, 0]), "for each key"),
+    "a scaled mask": (_by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4) / 1e4), "scaled after"),
+    "a pin": (_by_hand(lambda s, a, mask: precision.full_precision(jnp.multiply)(s, 2)), "pinned"),
+    "few keys": (lambda a, mask: nn.dot_product_attention(*(x[:, :8] for x in _qkv(a))), "fewer than 32"),
+    "narrow heads": (lambda a, mask: nn.dot_product_attention(*(x[..., :4] for x in _qkv(a))), "multiple of 8"),
+}
+
+
+def _count(f, *args):
+    return sum(op.name == "jconv_attention" for op in walk(f, *args))
+
+
+def _reasons(f, *args):
+    return " ".join(miss.reason for miss in jconv.explain(f, *args).misses if miss.pattern == "attention")
+
+
+class _TestCase(parameterized.TestCase):
+    def setUp(self):
+        self.enterContext(jconv.options(target=None if _HAS_CUDNN else "sm_90"))
+
+    def assert_near(self, got, want, dtype="float16"):
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+            self.assertEqual(a.shape, b.shape)
+            self.assertLess(relative_error(a, b) if np.any(b) else np.abs(a).max(), _TOLERANCE[dtype])
+
+
+class AttentionTest(_TestCase):
+    @parameterized.parameters(
+        [(name, "float16") for name in FORMS] + [(name, "bfloat16") for name in FORMS if cases.ON_GPU or "Flax" in name]
+    )
+    def test_values_and_gradients(self, name, dtype):
+        fast, args = precision.autocast(FORMS[name], dtype=dtype), _operands()
+        self.assertEqual(_count(fast, *args), 1, _reasons(fast, *args))
+        self.assert_near(results(fast, *args), results(FORMS[name], *args), dtype)
+
+    @parameterized.parameters("Flax, with a bias and a mask", "jax.nn, causal and masked")
+    def test_a_model_cast_by_hand(self, name):
+        f = lambda a, mask: FORMS[name](jax.tree.map(lambda x: x.astype(jnp.bfloat16), a), mask)
+        self.assertEqual(_count(jconv.accelerate(f), *_operands()), 1)
+        self.assert_near(results(jconv.accelerate(f), *_operands()), results(FORMS[name], *_operands()), "bfloat16")
+
+    @parameterized.parameters(*MISSES)
+    def test_a_near_miss_is_left_and_explained(self, name):
+        fast = precision.autocast(MISSES[name][0])
+        self.assertEqual(_count(fast, *_operands()), 0)
+        self.assertIn(MISSES[name][1], _reasons(fast, *_operands()))
+
+    def test_it_is_left_where_there_is_no_such_kernel(self):
+        self.assertIn("both in float16", _reasons(jconv.accelerate(_plain), *_operands()))
+        self.assertIn("odd number", _reasons(precision.autocast(_flax), *_operands(49)))
+        for keywords in dict(target="sm_75"), dict(deterministic=True):
+            with jconv.options(**keywords):
+                self.assertIn("cuDNN's kernel needs", _reasons(precision.autocast(_plain), *_operands()))
+        with jconv.options(target=None), jax.default_device(jax.devices("cpu")[0]):
+            self.assertEqual(_count(precision.autocast(_plain), *_operands()), 0)
+
+    @parameterized.product(fill=(-1e9, float(np.finfo(np.float32).min), -np.inf), is_added=(False, True))
+    def test_a_row_that_is_wholly_masked(self, fill, is_added):
+        f = _by_hand(lambda s, a, mask: s + jnp.where(mask, 0, fill) if is_added else jnp.where(mask, s, fill))
+        got, want = (np.asarray(jax.jit(g)(*_operands())) for g in (precision.autocast(f), f))
+        self.assertEqual(np.isnan(want[0, :, 3]).all(), fill == -np.inf)
+        np.testing.assert_allclose(got, want, atol=5e-3)
+
+    def test_a_nan_reaches_the_same_outputs(self):
+        a, mask = _operands()
+        a["q"], a["v"] = a["q"].at[0, 1, 0, 0].set(np.nan), a["v"].at[1, 2, 1, 3].set(np.nan)
+        np.testing.assert_allclose(*(jax.jit(f)(a, mask) for f in (precision.autocast(_plain), _plain)), atol=5e-3)
+
+    def test_forward_mode_and_second_derivatives(self):
+        a, mask = _operands()
+        direction = jax.tree.map(lambda x: normal(7, *x.shape), a)
+
+        def derivatives(f):
+            loss = lambda a: (f(a, mask) ** 2).sum()
+            along = lambda a: sum(jax.tree.leaves(jax.tree.map(jnp.vdot, jax.grad(loss)(a), direction)))
+            moved = lambda g: jax.jvp(g, [a], [direction])[1]
+            return moved(lambda a: f(a, mask)), moved(jax.grad(loss)), jax.grad(along)(a)
+
+        self.assert_near(*(jax.jit(derivatives, static_argnums=0)(f) for f in (precision.autocast(_flax), _flax)))
+
+    def test_gradients_of_each_sample(self):
+        a, mask = _operands()
+
+        def each(f):
+            grad = jax.grad(lambda a, q: (f(a | {"q": q}, mask) ** 2).sum(), (0, 1))
+            return jax.jit(jax.vmap(grad, (None, 1)))(a, normal(5, B, 3, T, N, H))
+
+        self.assert_near(each(precision.autocast(_flax)), each(_flax))
+
+    def test_without_jit(self):
+        grad = lambda f: jax.grad(lambda a, mask: (f(a, mask) ** 2).sum())(*_operands())
+        self.assert_near(grad(precision.autocast(_plain)), grad(_plain))
+
+    def test_export_to_lax_and_a_second_autocast(self):
+        fast, args = precision.autocast(_flax), _operands()
+        exported = jax.export.export(jax.jit(fast), platforms=["cpu", "cuda"])(*args)
+        self.assertNotIn("cudnn", exported.mlir_module())
+        self.assertEqual(_count(jconv.to_lax(fast), *args), 0)
+        for f in exported.call, jconv.to_lax(fast), precision.autocast(fast):
+            self.assert_near(jax.jit(f)(*args), jax.jit(_flax)(*args))
+
+
+def _forward_stand_in(q, k, v, bias, *_, scale, variadic_args, **__):
+    return attention.MEANINGS[attention.attention_p](q, k, v, *[bias] * variadic_args[0], scale=scale)
+
+
+def _backward_stand_in(q, k, v, bias, *rest, scale, variadic_args, **_):
+    """It relies on the forward pass's results, as the kernel does."""
+    q, k, v, bias, log_sums, y, dy = (x.astype(jnp.float32) for x in (q, k, v, bias, *rest[-3:]))
+    logits = scale * jnp.einsum("bthd,bshd->bhts", q, k) + (bias if variadic_args[0] else 0)
+    weights = jnp.exp(logits - log_sums[..., None])
+    ds = weights * (jnp.einsum("bthd,bshd->bhts", dy, v) - (y * dy).sum(-1).mT[..., None])
+    dq, dk = scale * jnp.einsum("bhts,bshd->bthd", ds, k), scale * jnp.einsum("bhts,bthd->bshd", ds, q)
+    grads = [dq, dk, jnp.einsum("bhts,bthd->bshd", weights, dy), *[ds.sum(0, keepdims=True)] * variadic_args[1]]
+    return [grad.astype(rest[-1].dtype) for grad in grads]
+
+
+class KernelTest(_TestCase):
+    """The calls to cuDNN. Without a card they are lowered but not run, or run on the CPU by stand-ins."""
+
+    def setUp(self):
+        super().setUp()
+        if not _HAS_CUDNN:
+            self.jax_cudnn = sys.modules["jax._src.cudnn.fused_attention_stablehlo"]
+            self.enterContext(mock.patch.object(self.jax_cudnn, "check_cudnn_version", lambda: 91400))
+            self.enterContext(
+                mock.patch.object(attention, "Device", mock.Mock(of=lambda _: Device("cuda", None, (9, 0))))
+            )
+
+    def use_stand_ins(self):
+        for name, stand_in in ("fwd", _forward_stand_in), ("bwd", _backward_stand_in):
+            primitive = getattr(self.jax_cudnn, f"_dot_product_attention_{name}_p_wrapper")
+            self.enterContext(mock.patch.object(primitive, "impl", mock.Mock(wraps=stand_in)))
+            self.addCleanup(primitive.impl.assert_called)
+        for primitive in attention.attention_p, attention.grads_p:
+            mlir.register_lowering(primitive, functools.partial(attention._lower_for_cuda, primitive), "cpu")
+            self.addCleanup(mlir.register_lowering, primitive, mlir.lower_fun(attention.MEANINGS[primitive]), "cpu")
+
+    @parameterized.parameters("by hand", "Flax, with a bias and a mask", "jax.nn, causal and masked", "shared keys")
+    def test_a_gradient_is_two_calls(self, name):
+        a, mask = _operands()
+        grad = jax.grad(lambda q: (precision.autocast(FORMS[name])(a | {"q": q}, mask) ** 2).sum())
+        text = jax.jit(grad).trace(a["q"]).lower(lowering_platforms=("cuda",)).as_text()
+        self.assertEqual(
+            [text.count("@__cudnn$fmha"), text.count("SoftmaxBackward"), text.count("dot_general")], [2, 1, 0]
+        )
+
+    @parameterized.product(kind=("one device", "Explicit", "Auto", "Manual"), has_mask=(False, True))
+    def test_each_device_takes_its_batch(self, kind, has_mask):
+        if not _HAS_CUDNN:
+            self.use_stand_ins()
+        if kind != "one device" and jax.device_count() < 2:
+            self.skipTest("needs two devices")
+        a, mask = _operands()
+        f = lambda a, mask: nn.dot_product_attention(*_qkv(a), *((None, mask) if has_mask else (a["bias"],)))
+        step = lambda f: jax.jit(jax.value_and_grad(lambda *args: (f(*args) ** 2).sum()))
+        want, fast = step(f)(a, mask), precision.autocast(f)
+        if kind != "one device":
+            types = (getattr(jax.sharding.AxisType, "Explicit" if kind == "Manual" else kind),)
+            self.enterContext(jax.set_mesh(jax.make_mesh((2,), ("data",), types, devices=jax.devices()[:2])))
+            specs = {name: jax.P("data") if name in "qkv" else jax.P() for name in a}, jax.P("data")
+            a, mask = jax.device_put((a, mask), specs)
+            fast = jax.shard_map(fast, in_specs=specs, out_specs=jax.P("data")) if kind == "Manual" else fast
+        compiled = step(fast).lower(a, mask).compile()
+        self.assertNotIn("all-gather", compiled.as_text())
+        self.assert_near(*jax.device_get((compiled(a, mask), want)))
+
+
+if __name__ == "__main__":
+    absltest.main()

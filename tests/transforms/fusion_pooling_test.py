@@ -1,0 +1,134 @@
+"""Max pooling gives what lax's does, to the bit, with no scatter in its gradient."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jconv
+import precision
+from tests import cases
+from tests.transforms.fusions import conv, results, under_a_mesh, walk
+from tests.transforms.programs import normal, relative_error
+
+# The shape, and the window, strides and padding of its last axes.
+POOLS = {
+    "ResNet's": ((2, 8, 9, 4), (3, 3, 1), (2, 2, 1), ((1, 1), (1, 1), (0, 0))),
+    "VGG's, with a row to spare": ((2, 7, 8, 4), (2, 2, 1), (2, 2, 1), "VALID"),
+    "Inception's": ((2, 5, 6, 4), (3, 3, 1), (1, 1, 1), "SAME"),
+    "channels first": ((2, 4, 8, 9), (3, 2), (2, 3), "SAME"),
+    "one axis, windows of padding alone": ((2, 9), (4,), (3,), ((5, 4),)),
+    "three axes": ((2, 4, 5, 6), (3, 3, 3), (2, 2, 2), "SAME"),
+    "an axis that is only strided": ((2, 7, 6), (1, 2), (3, 1), "VALID"),
+}
+
+
+def _pool(window, strides, padding, **keywords):
+    def pool(x):
+        ones = (1,) * (x.ndim - len(window))
+        edges = padding if isinstance(padding, str) else ((0, 0),) * len(ones) + padding
+        return lax.reduce_window(x, -np.inf, lax.max, ones + window, ones + strides, edges, **keywords)
+
+    return pool
+
+
+_resnets = _pool(*POOLS["ResNet's"][1:])
+
+
+def _integers(seed, shape, dtype="float32"):
+    """They tie often, and their sums are exact."""
+    return jnp.asarray(np.random.default_rng(seed).integers(-2, 3, shape), dtype)
+
+
+def _scatters(f, x):
+    return any(op.name == "select_and_scatter_add" for op in walk(jax.grad(lambda x: f(x).sum()), x))
+
+
+def _with_gradient(f):
+    def run(x):
+        y, pull_back = jax.vjp(f, x)
+        return y, *pull_back(jnp.zeros_like(y) + _integers(1, y.shape, y.dtype))
+
+    return run
+
+
+class PoolingTest(parameterized.TestCase):
+    def setUp(self):
+        self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
+
+    def assert_same(self, transform, f, x):
+        got, want = (jax.tree.leaves(jax.jit(transform(g))(x)) for g in (jconv.accelerate(f), f))
+        for a, b in zip(got, want, strict=True):
+            self.assertEqual(jax.typeof(a), jax.typeof(b))
+            np.testing.assert_array_equal(np.float32(a), np.float32(b))
+
+    @parameterized.parameters(*POOLS)
+    def test_ties_infinities_and_nans(self, name):
+        shape, *window = POOLS[name]
+        x = _integers(0, shape, "float16")
+        self.assertFalse(_scatters(jconv.accelerate(_pool(*window)), x))
+        odd = np.random.default_rng(2).choice([0, 0, 0, 0, -np.inf, -np.inf, np.inf, np.nan], shape[1:])
+        self.assert_same(_with_gradient, _pool(*window), x.at[1].add(odd.astype(x.dtype)))
+
+    def test_a_nan_in_the_cotangent_reaches_only_its_winner(self):
+        dy = jnp.ones((2, 4, 5, 4)).at[0, 1, 1].set(np.nan)
+        self.assert_same(lambda f: lambda x: jax.vjp(f, x)[1](dy), _resnets, _integers(0, (2, 8, 9, 4)))
+
+    def test_other_derivatives_and_vmap(self):
+        x = _integers(0, (2, 8, 9, 4))
+        along = lambda f: lambda x: jax.jvp(f, [x], [_integers(3, x.shape)])
+        grad = lambda f: jax.grad(lambda x: (f(x) ** 3).sum())
+        mapped = lambda f: jax.vmap(_with_gradient(f))
+        every = lambda f: (
+            lambda x: [t(f)(x) for t in (along, lambda f: along(grad(f)), lambda f: grad(grad(f)), mapped)]
+        )
+        self.assert_same(every, _resnets, x)
+
+    @parameterized.parameters("Explicit", "Auto", "Manual")
+    def test_a_split_batch(self, kind):
+        with under_a_mesh(getattr(jax.sharding.AxisType, "Explicit" if kind == "Manual" else kind)):
+            x = jax.device_put(np.asarray(_integers(0, (2, 8, 9, 4))), jax.P("data"))
+            f = (
+                jax.shard_map(_resnets, in_specs=jax.P("data"), out_specs=jax.P("data"))
+                if kind == "Manual"
+                else _resnets
+            )
+            self.assertFalse(_scatters(jconv.accelerate(f), x))
+            self.assert_same(_with_gradient, f, x)
+
+    def test_a_symbolic_batch(self):
+        step = lambda f: jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))
+        like, x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8, 9, 4"), "float32"), _integers(0, (3, 8, 9, 4))
+        exported = jax.export.export(step(jconv.accelerate(_resnets)))(like)
+        self.assertNotIn("select_and_scatter", exported.mlir_module())
+        np.testing.assert_array_equal(exported.call(x), step(_resnets)(x))
+
+    def test_a_stem_under_autocast(self):
+        def stem(w, x):
+            h, _ = nn.BatchNorm(False).init_with_output(jax.random.key(0), conv(x, w))
+            return conv(nn.max_pool(nn.relu(h), (3, 3), (2, 2), "SAME"), w)
+
+        w, x = normal(0, 3, 3, 4, 4), normal(1, 2, 8, 8, 4)
+        self.assertFalse(_scatters(lambda w: precision.autocast(stem)(w, x), w))
+        self.assertLess(relative_error(results(precision.autocast(stem), w, x), results(stem, w, x)), 3e-3)
+
+    @parameterized.parameters(
+        (_pool((6, 6, 1), (6, 6, 1), "VALID"), "more than 27"),
+        (_pool((5, 5, 1), (1, 1, 1), "SAME"), "more than 9 windows"),
+        (_pool((2, 2, 1), (2, 2, 1), "VALID", base_dilation=(1, 2, 2, 1)), "dilated"),
+        (precision.full_precision(_resnets), "pinned"),
+    )
+    def test_a_near_miss_is_left_and_explained(self, f, reason):
+        x = _integers(0, (2, 8, 9, 4))
+        self.assertTrue(_scatters(jconv.accelerate(f), x))
+        self.assertIn(reason, jconv.explain(jconv.accelerate(f), x).misses[0].reason)
+
+    def test_a_cpu_keeps_laxs(self):
+        with jconv.options(target=None), jax.default_device(jax.devices("cpu")[0]):
+            self.assertTrue(_scatters(jconv.accelerate(_resnets), jnp.ones((2, 8, 9, 4))))
+
+
+if __name__ == "__main__":
+    absltest.main()
