@@ -170,6 +170,8 @@ class Work:
 
     def _gradients(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         dz = self.dz(arrays)
+        if self.spec.is_dense and self.gate == "z":  # Rather than take a dear slope twice, XLA would write it wide.
+            dz = jax.lax.optimization_barrier(dz.astype(self.spec.compute_dtype)).astype(dz.dtype)
         moving = {name: arrays[name] for name in ("x", *PROLOGUE, *BESIDE_X) if f"d{name}" in self.results}
         x, pull_back = jax.vjp(lambda moving: self.prologue({**arrays, **moving}), moving)
         results = dict(convolve({"x": arrays.get("h", x), "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))

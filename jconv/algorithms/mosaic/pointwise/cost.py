@@ -9,7 +9,16 @@ import math
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
-from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FilterGrad, Product, arrays, has_steps, sizes, sources
+from jconv.algorithms.mosaic.pointwise.tiling import (
+    CONSUMERS,
+    PANEL,
+    FilterGrad,
+    Product,
+    arrays,
+    has_steps,
+    sizes,
+    sources,
+)
 from jconv.algorithms.portable.common import cdiv
 from jconv.work import CHANNELS_OF, Work
 
@@ -21,28 +30,23 @@ _LIBRARY_START_US, _LIBRARY_PRODUCT = 6, 1.2  # cuBLAS's, on these layers. The s
 class Constants:
     """All that the model takes from the fit. Times are in cycles, unless they are named otherwise."""
 
-    launch_us: float = 2.7
-    sum_us: float = 4  # Adding up the blocks' shares.
-    sharpness: float = 3  # The norm that blends the bounds into one time.
-    product: float = 1.1  # Over the tensor cores' best.
+    launch_us: float = 2.5
+    sum_us: float = 5  # Adding up the blocks' shares.
+    sharpness: float = 2.5  # The norm that blends the bounds into one time.
+    product: float = 0.9  # Of the tensor cores' own time, beside the steps.
     # The steps.
-    entering: float = 1.3  # For an instruction before the product.
-    leaving: float = 1  # And after it.
-    smooth: float = 10  # The instructions of an activation that is no ReLU.
+    entering: float = 1.25  # For an instruction before the product.
+    leaving: float = 1.05  # And after it.
+    smooth: float = 11  # The instructions of an activation that is no ReLU.
     vector: float = 0.8  # For each channel of a vector that is loaded.
-    # A consumer's waits.
-    panel: float = 100  # For a panel's products.
-    write: float = 300
-    one_buffer: float = 20
-    joint: float = 500
+    write: float = 370  # For a panel.
     # Memory.
-    latency: float = 2000
-    cached_bytes: float = 70  # In a cycle, to one multiprocessor.
-    moved: float = 1  # Over a copy's bytes.
-    short_run: float = 50  # Bytes added to each row of a panel.
+    latency: float = 2100
+    copy: float = 2.5  # For a row of a panel, however short.
+    moved: float = 0.95  # Over a copy's bytes.
     # The filter gradient's kernel.
-    filter_step: float = 300
-    filter_entering: float = 2.1
+    filter_step: float = 320
+    filter_entering: float = 1.9
 
 
 H100 = Constants()
@@ -73,12 +77,11 @@ def product_us(tiling: Product, k: Constants = H100) -> float:
     (count, summed, columns), (row_tiles, steps, tiles) = tiling.shape, tiling.counts
     depth, panels = steps * config.depth, config.columns // tiling.out_panel
 
-    loaded = depth * len(names.lefts) * (1 + k.short_run / tiling.left_panel)
-    loaded += config.columns * (len(names.tiles) + len(names.outputs)) * (1 + k.short_run / tiling.out_panel)
-    loaded = CONSUMERS * config.rows * loaded + (not config.keeps_filter) * depth * config.columns
+    copied = depth / tiling.left_panel * len(names.lefts) + panels * (len(names.tiles) + len(names.outputs))
+    copied = CONSUMERS * config.rows * copied + (not config.keeps_filter) * depth * config.columns / tiling.filter_panel
     waited = k.latency * max(steps / (tiling.stages - 0.5), bool(names.tiles) * panels / config.slots)
     turns = cdiv(row_tiles, tiling.lanes) * cdiv(tiles * tiling.lanes, arch.cores)
-    on_chip = [turns * each / arch.cycles_per_us for each in (_turn(tiling, k), 2 * loaded / k.cached_bytes, waited)]
+    on_chip = [turns * each / arch.cycles_per_us for each in (_turn(tiling, k), k.copy * copied, waited)]
 
     moved = summed * (len(names.lefts) + len(names.entered)) + columns * (len(names.tiles) + len(names.outputs))
     shares = 8 * CONSUMERS * tiling.lanes * tiles * math.prod(tiling.joint_shape) * config.is_joint
@@ -87,7 +90,10 @@ def product_us(tiling: Product, k: Constants = H100) -> float:
 
 
 def _turn(tiling: Product, k: Constants) -> float:
-    """The cycles of a tile of rows, if all that it reads has come."""
+    """The cycles of a tile of rows, if all that it reads has come.
+
+    Steps and products add up, as measured: making the consumers alternate at the tensor cores hides neither.
+    """
     config, names, work = tiling.config, tiling.arrays, tiling.work
     depth, (before, after) = tiling.counts[1] * config.depth, "xy" if tiling.is_forward else "yx"
     panels_in, panels_out = depth / tiling.left_panel, config.columns // tiling.out_panel
@@ -95,18 +101,14 @@ def _turn(tiling: Product, k: Constants) -> float:
     products = k.product * config.rows * depth * config.columns / _PRODUCTS_PER_CYCLE
     each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + 0.3)
     entering = depth * (config.rows * each / THREADS + k.vector * _vectors(work, before))
-    waits = panels_in * (k.panel + k.write * len(names.entered))
-    multiplying = CONSUMERS * (products + entering) + waits
-    if config.order:
-        multiplying = max(CONSUMERS * max(products, entering), products + entering + waits)
+    multiplying = CONSUMERS * (products + entering) + k.write * panels_in * len(names.entered)
 
     each = (
         _instructions(work, after, k) * (1 if tiling.is_forward else 1.5) + len(names.outputs) + 2 * len(names.totals)
     )
     leaving = CONSUMERS * config.columns * (config.rows * k.leaving * each / THREADS + k.vector * _vectors(work, after))
-    leaving += panels_out * (k.write + k.one_buffer * (config.buffers == 1))
-    leaving += k.latency * bool(names.tiles) * (cdiv(panels_out, config.slots) - 1)
-    joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / _PRODUCTS_PER_CYCLE + k.joint
+    leaving += k.write * panels_out + k.latency * bool(names.tiles) * (cdiv(panels_out, config.slots) - 1)
+    joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / _PRODUCTS_PER_CYCLE
     return multiplying + leaving + joint * config.is_joint
 
 
@@ -116,7 +118,7 @@ def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:
     steps += config.outputs * _instructions(work, "y", k) * has_steps(work, "dy")
     products = k.product * config.inputs * config.outputs / _PRODUCTS_PER_CYCLE
     each_row = k.filter_entering * steps / THREADS + products + k.filter_step / config.rows
-    cycles, tiles = (each_row, 2 * sum(tiling.widths.values()) / k.cached_bytes), math.prod(tiling.counts[1:])
+    cycles, tiles = (each_row, k.copy * sum(tiling.widths.values()) / PANEL), math.prod(tiling.counts[1:])
     on_chip = [rows * tiles / min(arch.cores, tiles * tiling.lanes) * each / arch.cycles_per_us for each in cycles]
     moved = 2 * rows * (inputs * len(sources(work, "x")) + outputs * len(sources(work, "dy")))
     shares = 8 * tiling.lanes * tiles * config.inputs * config.outputs

@@ -98,7 +98,6 @@ def _barriers(tiling: Product) -> dict[str, Any]:
         "freed": (CONSUMERS, tiling.stages),
         "w": (in_stage * tiling.counts[1] * config.keeps_filter, 1),
         "tiles": (len(names.tiles), CONSUMERS * config.slots),
-        "next": (int(bool(config.order)), CONSUMERS),
         "summed": (int(bool(names.totals)), 1),
     }
     return {name: plgpu.Barrier(num_arrivals=n, num_barriers=many) for name, (n, many) in counts.items() if n}

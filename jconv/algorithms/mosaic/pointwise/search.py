@@ -63,10 +63,11 @@ def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
     narrowest = 32 if way.get("is_joint") else 16
     units = lambda size: (32, PANEL) if size > 16 else (narrowest,)
     depths, widths = _even_tiles(depth, 128, units(depth)), _even_tiles(columns, 256, units(columns))
-    widths = sorted({*widths, narrowest}) if way.get("is_joint") else widths  # Or its part of `dw` may not fit.
-    rings = (2, 4), (1, 2), (1, 1)
-    for *tile, ring, order in itertools.product((ROWS, 2 * ROWS), depths, widths, (True, False), rings, (1, 0, 2)):
-        yield ProductConfig(*tile, *ring, order, **way)
+    heights = ROWS, 2 * ROWS
+    if way.get("is_joint"):  # Its part of `dw` takes most of the registers.
+        heights, widths = heights[:1], sorted({*widths, narrowest})
+    for *tile, rings in itertools.product(heights, depths, widths, (True, False), ((2, 4), (1, 2), (1, 1))):
+        yield ProductConfig(*tile, *rings, **way)
 
 
 def _filter_grads(work: Work) -> Iterator[FilterGradConfig]:

@@ -14,7 +14,7 @@ from jconv.work import BESIDE_X, CHANNELS_OF, ROLE_OF, Work
 
 ROWS = 64  # Of one tensor-core instruction.
 PANEL = 64  # The most columns that one swizzled copy takes.
-CONSUMERS = 2  # The warpgroups of a product's block that compute. One's steps overlap the other's products.
+CONSUMERS = 2  # The warpgroups of a product's block that compute. Each fills the other's waits.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 24
 _FILTER_GRAD_BLOCKS = 2  # On a multiprocessor, for the same reason.
 _MOST_STAGES = 8
@@ -54,7 +54,6 @@ class ProductConfig:
     keeps_filter: bool  # In shared memory. Otherwise it streams with the rows.
     buffers: int  # Panels of each result that may be on their way out.
     slots: int  # Panels of each array that the epilogue reads, that may be on their way in.
-    order: int = 0
     is_joint: bool = False  # An input gradient sums the filter's too.
     writes_operands: bool = False  # It writes the filter gradient's operands instead, where steps make them.
 
@@ -149,8 +148,6 @@ class Product:
     @property
     def fits(self) -> bool:
         if self.config.is_joint and (min(self.left_panel, self.out_panel) < 32 or self.joint_accumulator[1] > 256):
-            return False
-        if self.config.order == 2 and not 1 < self.counts[1] <= self.stages // 2:
             return False
         return self.registers <= _TILE_REGISTERS and self.stages >= 2
 

@@ -80,22 +80,11 @@ class Consumer(_Warpgroup):
             pl.loop(0, tiling.config.slots)(self.fetch_tiles)
         if tiling.config.keeps_filter:
             plgpu.barrier_wait(self.barriers["w"])
-        if tiling.config.order:
-            pl.when(self.index == 1)(self.give_way)
         if tiling.config.is_joint:
             pl.run_scoped(self.take_turns, plgpu.ACC(tiling.joint_accumulator, jnp.float32))
         else:
             self.take_turns()
-        if tiling.config.order:
-            pl.when(self.index == 0)(self.await_way)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    def await_way(self) -> None:
-        """The consumers alternate at the tensor cores. Left alone, they want the same units at the same time."""
-        plgpu.barrier_wait(self.barriers["next"].at[self.index])
-
-    def give_way(self) -> None:
-        plgpu.barrier_arrive(self.barriers["next"].at[1 - self.index])
 
     def take_turns(self, dw: Ref | None = None) -> None:
         tiling, row = self.tiling, self.lane * CONSUMERS + self.index
@@ -122,11 +111,7 @@ class Consumer(_Warpgroup):
                 pl.loop(0, steps)(functools.partial(self.step, totals, turn))
             return totals[...]
 
-        if config.order == 2:
-            self.await_way()
         totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), jnp.float32))
-        if config.order == 2:
-            self.give_way()
         shares = [self.finish(totals, turn, i, of_a_panel) for i, of_a_panel in enumerate(shares)]
         if dw is not None:
             h, dz = (self.smem[name].at[self.index] for name in ("h", "dz"))
@@ -152,11 +137,7 @@ class Consumer(_Warpgroup):
                 is_mine = panels.divided(step * in_stage + i, tiling.counts[2])[1] == self.tile
                 self.write(written, step * in_stage + i, turn, left, is_mine)
             w = self.smem["w"].at[k if config.keeps_filter else slot, i]
-            if config.order == 1:
-                self.await_way()
             self.multiply(totals, operand, w if tiling.is_forward else w.transpose((1, 0)))
-            if config.order == 1:
-                self.give_way()
         plgpu.wgmma_wait(0)
         is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
         pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
