@@ -1,8 +1,10 @@
 """Lowers a kernel apart from its program, for its own card, and launches it from that form.
 
-`jconv.store` keeps the form, because tracing and lowering kernels is most of a warm start.
+`jconv.store` keeps the form, because tracing and lowering kernels is most of a warm start. And other
+cores compile it while the rest is lowered, because compiling them is most of a cold one.
 """
 
+import concurrent.futures
 import contextlib
 import importlib
 import os
@@ -10,7 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
+from jax.extend import backend
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -25,6 +29,7 @@ from jconv.planning.plans import Kernel
 _call_p = Primitive("jconv_stored_kernel")  # It exists only inside a lowering rule, so it needs no other rules.
 _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, module, results: results)
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jconv_compiler")  # They keep up with one thread that lowers.
 
 
 def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Array]:
@@ -33,8 +38,9 @@ def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Arra
     if not kernel.traits.opaque or kernel.problem.interpret or device.platform != "cuda":
         return kernel.run(*operands)
     # Left alone, Mosaic lowers for the default card, and without one for Hopper.
-    all_hopper = {card.compute_capability for card in (device, *Device.local("cuda"))} <= {None, HOPPER}
-    if all_hopper and (for_export or not store.folder()):
+    cards = Device.local("cuda")
+    all_hopper = {card.compute_capability for card in (device, *cards)} <= {None, HOPPER}
+    if all_hopper and for_export:
         return kernel.run(*operands)
     # Importing it tells XLA where the kernels' runtime is, and defines the settings below.
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
@@ -50,11 +56,23 @@ def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Arra
             else:
                 lowered = jitted.trace(*types).lower(lowering_platforms=("cuda",))
                 text, results = lowered.as_text(), lowered.out_info
+                if list(cards) == [device]:
+                    _COMPILERS.submit(_compile_ahead, text, cards[device])
         return text, [(out.shape, out.dtype.name) for out in results]
 
     module, results = store.remembered([kernel, types, for_export, _settings()], lower)
     avals = tuple(ShapedArray(tuple(shape), jax.numpy.dtype(dtype)) for shape, dtype in results)
     return _call_p.bind(*operands, module=module, results=avals)
+
+
+def _compile_ahead(module: str, card: Any) -> None:
+    """XLA compiles a program's kernels one after another, but for those that Mosaic has seen in this process.
+
+    The result is dropped, and so is an error, which the program's own compilation will raise.
+    """
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+    options = backend.get_compile_options(1, 1, np.array([[card.id]]), env_options_overrides=untuned)
+    card.client.compile_and_load(module, [card], options)
 
 
 @contextlib.contextmanager

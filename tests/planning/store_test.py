@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import errno
+import functools
 import gzip
+import operator
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +19,10 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import store
+from jconv.algorithms import Device
+from jconv.primitives import stored
 from tests import cases
+from tests.planning.targets_test import lowered_for_cuda
 from tests.project.files import ROOT
 
 # Prints the lowered program, how many kernels and searches went into it, and on a GPU its error.
@@ -73,6 +79,19 @@ class StoreTest(parameterized.TestCase):
             operands = jax.device_put(case.operands(), (jax.P("data"), jax.P()))
             text = layer.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
         self.assertRegex(text, r"call @stored_kernel\w*\(.*tensor<2x6x128xf32>")
+
+    def test_a_new_kernel_is_compiled_ahead_as_the_program_holds_it(self):
+        case, card = cases.depthwise((4, 6, 128), (2,)), mock.Mock(id=0)
+        layer = lambda x, w: jconv.conv(x, w, **case.keywords, algorithm="pallas_rows")
+        with (
+            mock.patch.object(Device, "local", return_value={Device("cuda", "NVIDIA H100", (9, 0), 132): card}),
+            mock.patch.object(stored._COMPILERS, "submit", operator.call),
+        ):
+            texts = [lowered_for_cuda(functools.partial(layer), *case.operands()) for _ in range(2)]
+        (ahead,) = card.client.compile_and_load.call_args_list
+        hashes = [re.findall(r'kernel_hash = "(.*?)", ', text) for text in (ahead.args[0], *texts)]
+        self.assertLen(hashes[0], 1)
+        self.assertEqual(hashes, hashes[:1] * 3)
 
     def test_an_entry_serves_only_its_own_key_and_source(self):
         for key in 1, 1, 2:
