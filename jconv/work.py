@@ -81,6 +81,13 @@ class Work:
         return Work.of(self.spec, *self.passes)
 
     @property
+    def gradients(self) -> Work:
+        """Of a forward pass: those of its product and its prologue."""
+        moving = [name for name in self.operands if name in ("x", "w", *PROLOGUE[1:], *BESIDE_X)]
+        operands = (*moving, *("h", "dh") * ("h" in self.results), "dy")
+        return Work(self.spec, operands, tuple(f"d{name}" for name in moving), self.input_activation)
+
+    @property
     def is_fused(self) -> bool:
         return self != self.bare
 

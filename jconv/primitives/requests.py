@@ -52,7 +52,9 @@ def takes_steps(work: Work, options: Options) -> bool:
     """
     if not work.spec.is_dense:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
-    return candidates.has_a_kernel(_as_traced(work, options))
+    # Moments are taken only in training, where the backward pass may gain though the forward does not.
+    works = [work, *[work.gradients] * ("sum" in work.results and work.has_prologue)]
+    return any(candidates.has_a_kernel(_as_traced(each, options)) for each in works)
 
 
 def may_take_steps(spec: ConvSpec, options: Options) -> bool:
@@ -65,4 +67,4 @@ def may_take_steps(spec: ConvSpec, options: Options) -> bool:
 def _as_traced(work: Work, options: Options) -> Request:
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
-    return Request.pose(work, [work.spec.compute_dtype], options, card, placement.Placement())
+    return Request.pose(work, [work.spec.compute_dtype] * len(work.passes), options, card, placement.Placement())

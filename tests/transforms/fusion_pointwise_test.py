@@ -138,8 +138,15 @@ class PlanningTest(parameterized.TestCase):
             self.assertEqual({row.algorithm == "pallas_pointwise" for row in rows}, {gains})
             self.assertEqual({row.fused for row in rows}, {("relu", "conv") if gains else ()})
 
+    def test_a_join_is_fused_for_its_gradients_alone(self):
+        x, w = (jax.ShapeDtypeStruct(s, "float16") for s in ((128, 7, 7, 2048), (1, 1, 2048, 512)))
+        f = precision.autocast(lambda x, r, w: norm(conv(h := jax.nn.relu(2 * x + r), w)).max() + h.max())
+        with jconv.options(target="sm_90"):
+            rows = jconv.explain(jax.value_and_grad(f, (0, 1, 2)), x, x, w)
+        self.assertEqual([row.algorithm for row in rows], ["matmul", "pallas_pointwise", "pallas_pointwise"])
+
     def test_a_kernel_that_gains_by_its_prologue_takes_the_moments_too(self):
-        x, w = (jax.ShapeDtypeStruct(s, "float16") for s in ((128, 14, 14, 384), (1, 1, 384, 64)))
+        x, w = (jax.ShapeDtypeStruct(s, "float16") for s in ((128, 7, 7, 576), (1, 1, 576, 160)))
         for activation, want in (jax.nn.relu, ("relu", "conv", "moments")), (lambda x: x, ()):
             f = precision.autocast(lambda x, w, activation=activation: norm(conv(activation(x), w)))
             with jconv.options(target="sm_90"):

@@ -20,7 +20,7 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF
 
 _TUNING_CANDIDATES = 8
-_LEAST_US, _LEAST_GAIN_US = 16, 2  # Each kernel also takes a second to compile.
+_LEAST_US, _LEAST_GAIN_US = 16, 1  # Of `cost.unfused_us`, which is the least that XLA could take.
 
 
 def _priority(problem: Problem) -> int:

@@ -23,29 +23,31 @@ from jconv.algorithms.portable.common import cdiv
 from jconv.work import CHANNELS_OF, Work
 
 _PRODUCTS_PER_CYCLE = 2048  # Multiply-adds of a multiprocessor's tensor cores.
-_LIBRARY_START_US, _LIBRARY_PRODUCT = 6, 1.2  # cuBLAS's, on these layers. The second is over the tensor cores' best.
+_BEST_PRODUCT, _LIBRARY_PRODUCT = 1.45, 1.25  # The least times of this kernel and of cuBLAS, over the tensor cores'.
+_LIBRARY_START_US = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
     """All that the model takes from the fit. Times are in cycles, unless they are named otherwise."""
 
-    launch_us: float = 2.5
-    sum_us: float = 5  # Adding up the blocks' shares.
-    sharpness: float = 2.5  # The norm that blends the bounds into one time.
-    product: float = 0.9  # Of the tensor cores' own time, beside the steps.
+    launch_us: float = 2
+    sum_us: float = 5.6  # Adding up the blocks' shares.
+    sharpness: float = 2.9  # The norm that blends the bounds into one time.
+    product: float = 1.3  # Over the tensor cores' own time.
     # The steps.
-    entering: float = 1.25  # For an instruction before the product.
-    leaving: float = 1.05  # And after it.
-    smooth: float = 11  # The instructions of an activation that is no ReLU.
-    vector: float = 0.8  # For each channel of a vector that is loaded.
-    write: float = 370  # For a panel.
+    entering: float = 1.1  # For an instruction before the product.
+    leaving: float = 0.85  # And after it.
+    smooth: float = 12  # The instructions of an activation that is no ReLU.
+    vector: float = 1  # For each channel of a vector that is loaded.
+    write: float = 310  # For a panel.
     # Memory.
-    latency: float = 2100
-    copy: float = 2.5  # For a row of a panel, however short.
-    moved: float = 0.95  # Over a copy's bytes.
+    latency: float = 2300
+    copy: float = 2.1  # For a row of a panel, however short.
+    moved: float = 0.98  # Over a copy's bytes.
+    misaligned: float = 0.55  # More, where two tiles of columns share the cache's lines.
     # The filter gradient's kernel.
-    filter_step: float = 320
+    filter_step: float = 290
     filter_entering: float = 1.9
 
 
@@ -84,9 +86,10 @@ def product_us(tiling: Product, k: Constants = H100) -> float:
     on_chip = [turns * each / arch.cycles_per_us for each in (_turn(tiling, k), k.copy * copied, waited)]
 
     moved = summed * (len(names.lefts) + len(names.entered)) + columns * (len(names.tiles) + len(names.outputs))
+    each_byte = k.moved * (1 + k.misaligned * (tiles > 1 and columns % 32 > 0)) / arch.bytes_per_us
     shares = 8 * CONSUMERS * tiling.lanes * tiles * math.prod(tiling.joint_shape) * config.is_joint
     ends = k.launch_us + k.sum_us * (bool(names.totals) + config.is_joint) + shares / arch.bytes_per_us
-    return _slowest(k, *on_chip, k.moved * 2 * count * moved / arch.bytes_per_us) + ends
+    return _slowest(k, *on_chip, 2 * count * moved * each_byte) + ends
 
 
 def _turn(tiling: Product, k: Constants) -> float:
@@ -98,10 +101,10 @@ def _turn(tiling: Product, k: Constants) -> float:
     depth, (before, after) = tiling.counts[1] * config.depth, "xy" if tiling.is_forward else "yx"
     panels_in, panels_out = depth / tiling.left_panel, config.columns // tiling.out_panel
 
-    products = k.product * config.rows * depth * config.columns / _PRODUCTS_PER_CYCLE
+    tensor = config.rows * depth * config.columns / _PRODUCTS_PER_CYCLE
     each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + 0.3)
     entering = depth * (config.rows * each / THREADS + k.vector * _vectors(work, before))
-    multiplying = CONSUMERS * (products + entering) + k.write * panels_in * len(names.entered)
+    multiplying = CONSUMERS * (k.product * tensor + entering) + k.write * panels_in * len(names.entered)
 
     each = (
         _instructions(work, after, k) * (1 if tiling.is_forward else 1.5) + len(names.outputs) + 2 * len(names.totals)
@@ -109,7 +112,7 @@ def _turn(tiling: Product, k: Constants) -> float:
     leaving = CONSUMERS * config.columns * (config.rows * k.leaving * each / THREADS + k.vector * _vectors(work, after))
     leaving += k.write * panels_out + k.latency * bool(names.tiles) * (cdiv(panels_out, config.slots) - 1)
     joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / _PRODUCTS_PER_CYCLE
-    return multiplying + leaving + joint * config.is_joint
+    return max(multiplying + leaving + joint * config.is_joint, _BEST_PRODUCT * CONSUMERS * tensor)
 
 
 def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:

@@ -63,11 +63,14 @@ def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
     narrowest = 32 if way.get("is_joint") else 16
     units = lambda size: (32, PANEL) if size > 16 else (narrowest,)
     depths, widths = _even_tiles(depth, 128, units(depth)), _even_tiles(columns, 256, units(columns))
-    heights = ROWS, 2 * ROWS
+    heights = [ROWS, 2 * ROWS]
     if way.get("is_joint"):  # Its part of `dw` takes most of the registers.
         heights, widths = heights[:1], sorted({*widths, narrowest})
-    for *tile, rings in itertools.product(heights, depths, widths, (True, False), ((2, 4), (1, 2), (1, 1))):
-        yield ProductConfig(*tile, *rings, **way)
+    rings = (2, 4), (1, 2), (1, 1)
+    for rows, depth, columns, keeps, (buffers, slots) in itertools.product(
+        heights, depths, widths, (True, False), rings
+    ):
+        yield ProductConfig(rows, depth, columns, keeps, buffers, slots, **way)
 
 
 def _filter_grads(work: Work) -> Iterator[FilterGradConfig]:

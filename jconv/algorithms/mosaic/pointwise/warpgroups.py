@@ -63,10 +63,9 @@ class Producer(_Warpgroup):
     def fetch_filter(self, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
         tiling, count = self.tiling, self.smem["w"].shape[1]
         for i in range(count):
-            corner = (k * count + i) * tiling.left_panel, self.left
-            panels.fetch(
-                self.gmem["w"], *corner[:: 1 if tiling.is_forward else -1], self.smem["w"].at[slot, i], arrived
-            )
+            summed = (k * count + i) * tiling.left_panel
+            top, left = (summed, self.left) if tiling.is_forward else (self.left, summed)
+            panels.fetch(self.gmem["w"], top, left, self.smem["w"].at[slot, i], arrived)
 
 
 @dataclasses.dataclass(frozen=True)
