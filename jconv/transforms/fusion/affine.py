@@ -54,6 +54,15 @@ def fold(steps: Sequence[Step], arrays: Mapping[Value, Any], channels: int) -> A
     return Affine(centre, scale, bias)
 
 
+def with_a_fixed_centre(folded: Affine) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """All three. The bias carries the centre's derivatives, which then need no sum of their own."""
+    zeros = jnp.zeros_like(next(vector for vector in folded if vector is not None))
+    centre, scale, bias = (zeros + neutral if v is None else v for v, neutral in zip(folded, (0, 1, 0)))
+    fixed = lax.stop_gradient(centre)
+    drift = (centre - fixed) * scale  # Zero, but for its derivatives.
+    return fixed, scale, bias - jnp.where(jnp.isfinite(drift), drift, 0)
+
+
 def term_of(step: Step, arrays: Mapping[Any, Any], channels: int) -> jax.Array:
     """A shift's or a scale's operand, as float32 `(channels,)`."""
     return jnp.broadcast_to(jnp.asarray(arrays[step.operand], jnp.float32).reshape(-1), (channels,))

@@ -7,7 +7,6 @@ import itertools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import affine, steps
@@ -44,13 +43,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         spread = lambda vector: vector.reshape([channels.extent if i in axes else 1 for i in range(x.aval.ndim)])
-        centre, scale, bias = affine.fold(run, arrays, channels.extent)
-        assert centre is not None and bias is not None
-        fixed = lax.stop_gradient(centre)
-        scale = jnp.ones_like(fixed) if scale is None else scale
-        drift = (centre - fixed) * scale  # Zero, but for its derivatives.
-        bias -= jnp.where(jnp.isfinite(drift), drift, 0)
-        return [(arrays[x] - spread(fixed)) * spread(scale) + spread(bias)]
+        centre, scale, bias = map(spread, affine.with_a_fixed_centre(affine.fold(run, arrays, channels.extent)))
+        return [(arrays[x] - centre) * scale + bias]
 
     ops = steps.ops_of(run)
     eqn = next((inner.eqn for inner in ops if inner.name in ("mul", "div")), op.eqn)

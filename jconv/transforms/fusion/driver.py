@@ -10,6 +10,7 @@ from jconv.transforms.fusion import (
     attention,
     batch_norm,
     epilogue,
+    gates,
     padding,
     pooling,
     prologue,
@@ -23,6 +24,7 @@ PATTERNS = (
     attention.PATTERN,
     padding.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
+    gates.PATTERN,
     batch_norm.PATTERN,
     epilogue.PATTERN,
     widening.PATTERN,

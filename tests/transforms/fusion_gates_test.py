@@ -1,0 +1,98 @@
+"""Squeeze and excitation gives what it did, and keeps no float32 copy of its activation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jconv
+import precision
+from benchmarks import models
+from tests import cases
+from tests.transforms.fusions import C, results, under_a_mesh, walk
+from tests.transforms.programs import normal, relative_error
+
+
+def block(arrays, activation=jax.nn.silu, axes=(1, 2), between=lambda z: z):
+    """A norm of a half array, its activation, and a gate from that activation's means."""
+    x = arrays["x"].astype(jnp.promote_types(arrays["x"].dtype, "float32"))
+    mean, gain, bias = (jnp.expand_dims(arrays[name], (0, *axes)) for name in "msb")
+    h = activation(between((x - mean) * gain + bias))
+    return h * jax.nn.sigmoid(h.mean(axes, keepdims=True))
+
+
+def operands(shape=(2, 5, 6, C), mean=0):
+    x = (normal(0, *shape) + mean).astype("float16")
+    return dict(x=x, m=normal(1, C) + mean, s=normal(2, C), b=normal(3, C))
+
+
+def passes(f, arrays):
+    """How many of the forward pass's ops the pattern has replaced."""
+    names = (op.params["call_jaxpr"].jaxpr.debug_info.func_name for op in walk(f, arrays) if "call_jaxpr" in op.params)
+    return sum(name in ("_squeezed", "_excited") for name in names)
+
+
+class GatesTest(parameterized.TestCase):
+    def setUp(self):
+        self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
+
+    def assert_right(self, transform, f, arrays):
+        """Against float64. What is a half array's derivative is rounded to half."""
+        got = jax.jit(transform(jconv.accelerate(f)))(arrays)
+        with jax.enable_x64():
+            want = jax.jit(transform(f))(jax.tree.map(np.float64, arrays))
+        for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+            self.assertLess(relative_error(a, np.asarray(b)), 1e-3 if a.dtype == "float16" else 1e-5)
+
+    @parameterized.parameters(
+        (jax.nn.silu, (2, 5, 6, C), (1, 2), 0),
+        (jax.nn.hard_swish, (2, C, 5, 6), (2, 3), 100),
+        (jax.nn.mish, (3, 7, C), (1,), 0),
+    )
+    def test_values_and_gradients(self, activation, shape, axes, mean):
+        f, arrays = lambda arrays: block(arrays, activation, axes), operands(shape, mean)
+        self.assertEqual(passes(jconv.accelerate(f), arrays), 2)
+        self.assert_right(lambda f: jax.value_and_grad(lambda a: (f(a) ** 2).sum()), f, arrays)
+
+    def test_other_derivatives_and_vmap(self):
+        def every(f):
+            by_gain = lambda arrays: lambda s: (f(arrays | dict(s=s, m=s / 2)) ** 2).sum()
+            return lambda a: (jax.hessian(by_gain(a))(a["s"]), jax.jacrev(jax.grad(by_gain(a)))(a["s"]))
+
+        self.assert_right(every, block, operands())
+
+    @parameterized.parameters("Explicit", "Auto")
+    def test_a_split_batch(self, kind):
+        f, arrays = block, operands()
+        loss = lambda f: jax.jit(jax.grad(lambda arrays: (f(arrays) ** 2).sum()))
+        want = loss(f)(arrays)
+        with under_a_mesh(getattr(jax.sharding.AxisType, kind)):
+            got = loss(jconv.accelerate(f))(arrays | dict(x=jax.device_put(arrays["x"], jax.P("data"))))
+        self.assertLess(relative_error(got, want), 1e-3)
+
+    def test_a_nan_reaches_what_it_did(self):
+        arrays = operands()
+        arrays["x"] = arrays["x"].at[1, 2, 3, 4].set(np.nan)
+        got, want = (jax.tree.leaves(results(f, arrays)) for f in (jconv.accelerate(block), block))
+        for a, b in zip(got, want, strict=True):
+            np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
+
+    @parameterized.parameters(
+        (lambda a: block(a | dict(x=jnp.sin(a["x"]))), "no half array in memory"),
+        (lambda a: block(a, between=lambda z: z * a["s"] + a["b"]), "lose digits"),
+        (lambda a: block(a, between=lambda z: z.astype("bfloat16").astype("float32")), "in bfloat16"),
+    )
+    def test_near_misses(self, f, reason):
+        misses = jconv.explain(jconv.accelerate(f), operands()).misses
+        self.assertRegex(next(miss.reason for miss in misses if miss.pattern == "gate"), reason)
+        self.assertEqual(passes(jconv.accelerate(f), operands()), 0)
+
+    def test_it_is_found_in_efficientnet(self):
+        network = models.NETWORKS["efficientnet_b0"].shrunk()
+        variables = jax.eval_shape(network.model.init, jax.random.key(0), x := np.ones(network.shape, "float32"))
+        f = precision.autocast(lambda variables: network.model.apply(variables, x, mutable=True))
+        self.assertEqual(passes(f, variables), 2 * 3 + 1)  # Its head is only summed.
+
+
+if __name__ == "__main__":
+    absltest.main()
