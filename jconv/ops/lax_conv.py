@@ -141,7 +141,7 @@ def recognise(
     # into one channel is the input gradient of a depthwise layer with a multiplier.
     sums_groups = spec.groups > 1 and spec.multiplier == 1 and not spec.is_depthwise
     if spec.stride == ones and (lhs_dilation != ones or sums_groups):
-        adjoint = _adjoint(spec, lhs_dilation, tuple(lhs_size))
+        adjoint = adjoint_of(spec, lhs_dilation, tuple(lhs_size))
         return Recognised("input_grad" if pass_name == "forward" else pass_name, adjoint, True, ones)
     if spec.replace(size=tuple(lhs_size)).with_out_size(spec.out_size).dwarfed_by(spec.x_shape):
         return None  # lax does not store the zeros.
@@ -183,7 +183,7 @@ def _as_filter_grad(spec: ConvSpec, groups: int) -> ConvSpec:
     ).with_out_size(spec.taps)
 
 
-def _adjoint(spec: ConvSpec, stride: tuple[int, ...], out_size: tuple[int, ...]) -> ConvSpec:
+def adjoint_of(spec: ConvSpec, stride: tuple[int, ...], out_size: tuple[int, ...]) -> ConvSpec:
     """The strided layer whose input gradient is `spec`, a stride-1 layer over an input stuffed with zeros."""
     return spec.replace(
         size=spec.out_size,

@@ -237,6 +237,27 @@ def _attention(h, draw):
     return (draw.pick(weights, weights, weights, weights.T) @ v).reshape(SHAPE)
 
 
+def _upsampled(h, draw):
+    small, rows = h[:, ::2, ::2] if draw.axis == 3 else h[..., ::2, ::2], 1 if draw.axis == 3 else 2
+    taken = lambda *indices: small.take(np.array(indices), rows, mode="clip").repeat(2, rows + 1)
+    spellings = (
+        lambda: jax.image.resize(small, SHAPE, "nearest"),
+        lambda: small.repeat(2, rows).repeat(2, rows + 1),
+        lambda: taken(0, 0, 1, 1),
+        lambda: taken(0, 1, 1, 1),
+        lambda: jnp.tile(small, [N // n for n in small.shape]),
+        lambda: h[::2].repeat(2, 0),
+    )
+    return draw.conv(draw.pick(*spellings)(), draw.weights["dense"][: draw.pick(2, 3)])
+
+
+def _activated_norm(h, draw):
+    """A batch, instance or layer norm, perhaps with a scale and a shift for each image."""
+    y = draw.norm(draw.pick(draw.copy, draw.pointwise)(h), draw.pick(draw.others, *[draw.others[1:]] * 2, (draw.axis,)))
+    by_image = lambda y: y * (1 + draw.vector(y, 0) * draw.vector(y)) + draw.vector(y, 0)
+    return draw.pointwise(draw.pick(jax.nn.silu, draw.activation)(draw.pick(by_image, draw.affine, lambda y: y)(y)))
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -258,6 +279,8 @@ BLOCKS = {
     "an MLP": _mlp,
     "max pooling": _pooled,
     "attention": _attention,
+    "upsampling": _upsampled,
+    "an activated norm": _activated_norm,
 }
 
 # The mean and the spread of each channel of the input.

@@ -7,6 +7,7 @@ values, and only where that saves a pass over memory: XLA fuses elementwise ops 
 from jconv.ir import misses
 from jconv.ir.program import Program
 from jconv.transforms.fusion import (
+    activated_norm,
     attention,
     batch_norm,
     epilogue,
@@ -15,6 +16,7 @@ from jconv.transforms.fusion import (
     pooling,
     prologue,
     statistics,
+    upsampling,
     variance,
     widening,
 )
@@ -23,8 +25,10 @@ from jconv.transforms.fusion.graph import Dtypes, Graph
 PATTERNS = (
     attention.PATTERN,
     padding.PATTERN,
+    upsampling.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
     gates.PATTERN,
+    activated_norm.PATTERN,
     batch_norm.PATTERN,
     epilogue.PATTERN,
     widening.PATTERN,
