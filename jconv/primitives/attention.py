@@ -37,10 +37,13 @@ def attend(*operands: jax.Array, scale: float) -> jax.Array:
 
 def _attention(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array, scale: float) -> list[jax.Array]:
     k, v = (jnp.repeat(each, q.shape[-2] // k.shape[-2], -2) for each in (k, v))
-    logits = scale * jnp.einsum("...thd,...shd->...hts", q, k, preferred_element_type=jnp.float32)
-    logits = sum((each.astype(jnp.float32) for each in bias), logits)
-    y = jnp.einsum("...hts,...shd->...thd", jax.nn.softmax(logits).astype(v.dtype), v)
-    return [y, lax.stop_gradient(jax.nn.logsumexp(logits, -1))]
+
+    def logits() -> jax.Array:  # Each result has its own, so that the fusion pass finds this attention again.
+        products = jnp.einsum("...thd,...shd->...hts", q, k, preferred_element_type=jnp.float32)
+        return sum((each.astype(jnp.float32) for each in bias), scale * products)
+
+    y = jnp.einsum("...hts,...shd->...thd", jax.nn.softmax(logits()).astype(v.dtype), v)
+    return [y, lax.stop_gradient(jax.nn.logsumexp(logits(), -1))]
 
 
 def _of_the_moving(operands: Sequence[jax.Array], moving: int, scale: float) -> Callable[..., jax.Array]:

@@ -171,7 +171,9 @@ class AttentionTest(_TestCase):
         exported = jax.export.export(jax.jit(fast), platforms=["cpu", "cuda"])(*args)
         self.assertNotIn("cudnn", exported.mlir_module())
         self.assertEqual(_count(jconv.to_lax(fast), *args), 0)
-        for f in exported.call, jconv.to_lax(fast), precision.autocast(fast):
+        again = precision.autocast(fast), jconv.freeze(fast, *args)
+        self.assertEqual([_count(f, *args) for f in again], [1, 1])
+        for f in exported.call, jconv.to_lax(fast), *again:
             self.assert_near(jax.jit(f)(*args), jax.jit(_flax)(*args))
 
 

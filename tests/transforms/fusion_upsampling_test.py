@@ -44,7 +44,8 @@ def _operands():
 
 
 def _is_folded(f, a):
-    return [op.name for op in walk(f, a) if op.name.startswith("jconv")] == ["jconv_input_grad"]
+    (layer,) = (op for op in walk(f, a) if op.name.startswith("jconv"))
+    return layer.name == "jconv_input_grad" and layer.inputs[0].aval.size <= a["x"].size
 
 
 class UpsamplingTest(FusionTestCase):

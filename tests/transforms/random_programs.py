@@ -238,6 +238,8 @@ def _attention(h, draw):
 
 
 def _upsampled(h, draw):
+    """A dense filter's gradient is rounded to half. Of large values, luck would decide which of its taps overflow."""
+    h = jnp.tanh(h)
     small, rows = h[:, ::2, ::2] if draw.axis == 3 else h[..., ::2, ::2], 1 if draw.axis == 3 else 2
     taken = lambda *indices: small.take(np.array(indices), rows, mode="clip").repeat(2, rows + 1)
     spellings = (

@@ -122,7 +122,7 @@ def _activated_jvp(names: tuple[str, ...], activation: Any, primals: Any, tangen
 def _line(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """`x * scale + bias`, whose transpose takes each image's sums in parts.
 
-    Whole, they would not fill a card, and XLA would compute their terms in a pass of its own. A batch's it splits itself.
+    Whole, they would not fill a card, and XLA would write out their terms first. It splits a batch's sums itself.
     """
     axis = next((i for i, n in enumerate(x.shape) if n != scale.shape[i]), 0)
     if not axis or not isinstance(x.size, int) or not x.size or any(jax.typeof(x).sharding.spec[1:]):
