@@ -92,6 +92,7 @@ def _reasons(f, *args):
 class _TestCase(parameterized.TestCase):
     def setUp(self):
         self.enterContext(jconv.options(target=None if _HAS_CUDNN else "sm_90"))
+        self.enterContext(jax.default_matmul_precision("highest"))  # Or a card computes the reference in TF32.
 
     def assert_near(self, got, want, dtype="float16"):
         for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):

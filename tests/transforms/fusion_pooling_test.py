@@ -57,6 +57,7 @@ def _with_gradient(f):
 class PoolingTest(parameterized.TestCase):
     def setUp(self):
         self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
+        self.enterContext(jax.default_matmul_precision("highest"))  # Or a card computes the reference in TF32.
 
     def assert_same(self, transform, f, x):
         got, want = (jax.tree.leaves(jax.jit(transform(g))(x)) for g in (jconv.accelerate(f), f))
