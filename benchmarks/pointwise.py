@@ -46,7 +46,7 @@ WORKS: dict[str, tuple[Any, ...]] = {  # The fields of a `Work`, after its spec.
     "norm: both gradients": ((*_NORMED, "dy"), (*_BY_NORM, "dw"), "relu"),
     "join, moments": (_JOINED, (*_MOMENTS, "h"), "relu"),
     "join, moments: input gradient": ((*_JOINED, *_CORRECTION, "dh"), (*_BY_NORM, "dinput_residual"), "relu"),
-    "join: both gradients": ((*_JOINED, "h", "dy", "dh"), (*_BY_NORM, "dinput_residual", "dw"), "relu"),
+    "join: both gradients": ((*_NORMED, "h", "dy", "dh"), (*_BY_NORM, "dinput_residual", "dw"), "relu"),
     "GELU after": (("x", "w", "bias"), ("y", "z"), None, "gelu"),
     "GELU before: input gradient": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias"), "gelu"),
     "GELU before: both gradients": (("x", "w", "input_bias", "dy"), ("dx", "dinput_bias", "dw"), "gelu"),
@@ -97,15 +97,11 @@ def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(work.operands))
-    drawn = (jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work)))
-    arrays = dict(zip(work.operands, drawn))
-    return [work.prologue(arrays) if name == "h" else array for name, array in arrays.items()]
+    return [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
 
 
 def _bytes(work: Work) -> int:
-    """Gradients can do without the `h` that they are given."""
-    names = [name for name in work.operands if name != "h"] + [*work.results]
-    return sum(2 * math.prod(work.shape(name)) for name in names if name in ROLE_OF)
+    return sum(2 * math.prod(work.shape(name)) for name in (*work.operands, *work.results) if name in ROLE_OF)
 
 
 def floor_us(row: Row, bytes_per_us: float) -> float:

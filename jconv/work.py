@@ -8,7 +8,8 @@
 Arrays go by those names. `sum` and `squares` are the sums of `y` and of its square in each channel, `gate` is what the
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
 only with `input_bias`, whose derivative serves for both. Gradients that take `y`, `dsum` and `dsquares` add the
-moments' share to `dy`, which is a batch norm's correction. Those that take `h` need not make it again.
+moments' share to `dy`, which is a batch norm's correction. Those that take `h` need not make it again, and if
+the activation's slope shows in it, they take no `input_residual`.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum",
 
 DENSE_ONLY = frozenset([*BESIDE_X, "h", "dh", "gain", "dsum"])
 """What no depthwise kernel reads or writes."""
+
+_SHOW_THEIR_SLOPE = (None, "relu", "relu6")
 
 RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
 _OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("dx", "dw"): ("x", "w", "dy"), (): ()}
@@ -81,24 +84,22 @@ class Work:
         return Work.of(self.spec, *self.passes)
 
     @property
-    def gradients(self) -> Work:
-        """Of a forward pass: those of its product and its prologue."""
-        moving = [name for name in self.operands if name in ("x", "w", *PROLOGUE[1:], *BESIDE_X)]
-        operands = (*moving, *("h", "dh") * ("h" in self.results), "dy")
-        return Work(self.spec, operands, tuple(f"d{name}" for name in moving), self.input_activation)
-
-    @property
     def is_fused(self) -> bool:
         return self != self.bare
 
     @property
     def has_prologue(self) -> bool:
-        return self.input_activation is not None or any(name in self.operands for name in (*PROLOGUE, *BESIDE_X))
+        return self.input_activation is not None or any(name in self.operands for name in (*PROLOGUE, *BESIDE_X, "h"))
 
     @property
     def gate(self) -> str:
         """The result that serves as `gate`. A ReLU's slope shows in its output, which saves storing `z`."""
-        return "y" if self.activation in (None, "relu", "relu6") else "z"
+        return "y" if self.activation in _SHOW_THEIR_SLOPE else "z"
+
+    @property
+    def slope_shows_in_h(self) -> bool:
+        is_kept = "h" in self.operands or "h" in self.results
+        return is_kept and self.input_activation in _SHOW_THEIR_SLOPE and "input_factor" not in self.operands
 
     @property
     def steps(self) -> list[str]:
@@ -127,14 +128,18 @@ class Work:
         """The convolution's input."""
         if not self.has_prologue:
             return arrays["x"]
-        x = arrays["x"].astype(self.spec.sum_dtype)
-        x = x - self.spread(arrays["input_centre"], "x") if "input_centre" in arrays else x
-        x = x * self.spread(arrays["input_scale"], "x") if "input_scale" in arrays else x
-        x = x + self.spread(arrays["input_bias"], "x") if "input_bias" in arrays else x
-        x = x + arrays["input_residual"].astype(x.dtype) if "input_residual" in arrays else x
-        h = activations.resolve("input_activation", self.input_activation)(x)
+        h = activations.resolve("input_activation", self.input_activation)(self._affine(arrays))
         h = h * arrays["input_factor"].astype(h.dtype) if "input_factor" in arrays else h
         return h.astype(self.spec.compute_dtype)
+
+    def around_h(self, arrays: Arrays, moving: Collection[str]) -> tuple[Callable[[Arrays], jax.Array], Arrays]:
+        """A function with the prologue's first derivatives by some of its operands, and the point to take them at."""
+        point = {name: arrays.get(name, arrays["x"]) for name in moving}  # It is linear in a residual that is absent.
+        if not self.slope_shows_in_h:
+            return lambda moved: self.prologue({**arrays, **moved}), point
+        activation, h = activations.resolve("input_activation", self.input_activation), arrays["h"]
+        times_slope = lambda value: jax.jvp(activation, [h.astype(value.dtype)], [value])[1].astype(h.dtype)
+        return lambda moved: times_slope(self._affine({**arrays, **moved})), point
 
     def dz(self, arrays: Arrays) -> jax.Array:
         """The gradient by `z`, in `spec.sum_dtype`."""
@@ -158,6 +163,13 @@ class Work:
     def channel_sums(self, y: jax.Array) -> jax.Array:
         return y.sum([axis for axis in range(y.ndim) if axis != self.spec.layout.y[1]])
 
+    def _affine(self, arrays: Arrays) -> jax.Array:
+        x = arrays["x"].astype(self.spec.sum_dtype)
+        x = x - self.spread(arrays["input_centre"], "x") if "input_centre" in arrays else x
+        x = x * self.spread(arrays["input_scale"], "x") if "input_scale" in arrays else x
+        x = x + self.spread(arrays["input_bias"], "x") if "input_bias" in arrays else x
+        return x + arrays["input_residual"].astype(x.dtype) if "input_residual" in arrays else x
+
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
         h = self.prologue(arrays)
@@ -177,14 +189,17 @@ class Work:
 
     def _gradients(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         dz = self.dz(arrays)
-        if self.spec.is_dense and self.gate == "z":  # Rather than take a dear slope twice, XLA would write it wide.
-            dz = jax.lax.optimization_barrier(dz.astype(self.spec.compute_dtype)).astype(dz.dtype)
-        moving = {name: arrays[name] for name in ("x", *PROLOGUE, *BESIDE_X) if f"d{name}" in self.results}
-        x, pull_back = jax.vjp(lambda moving: self.prologue({**arrays, **moving}), moving)
-        results = dict(convolve({"x": arrays.get("h", x), "w": arrays["w"], "dy": dz.astype(self.spec.compute_dtype)}))
-        if moving:
+        dy, xs = dz.astype(self.spec.compute_dtype), [arrays["x"]] * 2
+        if self.spec.is_dense and (self.has_prologue or self.gate == "z"):
+            # Or XLA would write what several passes share, such as `h`, its slope, or a dear `dz` in float32.
+            dy, xs = jax.lax.optimization_barrier((dy, xs))
+            dz = dy.astype(dz.dtype)
+        wanted = [[name for name in names if f"d{name}" in self.results] for names in (PROLOGUE, ("x", *BESIDE_X))]
+        (h, by_vectors), (_, by_arrays) = (jax.vjp(*self.around_h({**arrays, "x": x}, n)) for x, n in zip(xs, wanted))
+        results = dict(convolve({"x": arrays.get("h", h), "w": arrays["w"], "dy": dy}))
+        if any(wanted):
             dh = results["dx"] + arrays["dh"] if "dh" in arrays else results["dx"]
-            results |= {f"d{name}": grad for name, grad in pull_back(dh)[0].items()}
+            results |= {f"d{name}": grad for name, grad in {**by_vectors(dh)[0], **by_arrays(dh)[0]}.items()}
         return results | ({"dbias": self.channel_sums(dz)} if "dbias" in self.results else {})
 
     def __repr__(self) -> str:

@@ -94,14 +94,17 @@ def _composition(*operands: jax.Array, work: Work, options: Options) -> list[jax
 
 def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Array]:
     arrays, spec = dict(zip(work.operands, operands)), work.spec
-    moving = [name[1:] for name in work.operands if name.startswith("d") and name != "dbias"]
+    moving = [name for name in ("x", *PROLOGUE, *BESIDE_X) if f"d{name}" in arrays]
+    prologue, point = work.around_h(arrays, moving)
+    h, dh = jax.jvp(prologue, [point], [{name: arrays[f"d{name}"] for name in moving}])
+    primals = {"h": arrays.get("h", h), "w": arrays["w"]}
+    tangents = ({"h": dh} if moving else {}) | ({"w": arrays["dw"]} if "dw" in arrays else {})
 
-    def layer(*values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        moved = arrays | dict(zip(moving, values))
-        h = work.prologue(moved)
-        return h, convolve("forward", h, moved["w"], spec=spec, out_dtype=spec.compute_dtype, options=options)
+    def layer(moved: Arrays) -> jax.Array:
+        h, w = {**primals, **moved}.values()
+        return convolve("forward", h, w, spec=spec, out_dtype=spec.compute_dtype, options=options)
 
-    _, (dh, dz) = jax.jvp(layer, [arrays[name] for name in moving], [arrays[f"d{name}"] for name in moving])
+    _, dz = jax.jvp(layer, [{name: primals[name] for name in tangents}], [tangents])
     dz = dz.astype(spec.sum_dtype) + (work.spread(arrays["dbias"], "y") if "dbias" in arrays else 0)
     d = {"dh": dh, "dy": work.times_slope(dz, arrays).astype(spec.compute_dtype)}
     d |= _tangents_of_moments(work, arrays["y"], d["dy"]) if "y" in arrays else {}
@@ -125,7 +128,8 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, o
 
     def tangent(activation: str | None, *moments: str, **known: jax.Array) -> dict[str, jax.Array]:
         results = ("dy", *moments, *["dh"] * ("h" in out))
-        operands = {name: arrays.get(name) for name in _SAVED} | {"h": out.get("h")} | known | moving
+        saved = [name for name in _SAVED if name != "input_residual" or not work.slope_shows_in_h]
+        operands = {name: arrays.get(name) for name in saved} | {"h": out.get("h")} | known | moving
         return _bind(fused_tangent_p, operands, work.replace(results=results, activation=activation), options)
 
     if "gain" in arrays or "dresidual" in moving or "z" in work.results:

@@ -12,7 +12,7 @@ from jconv.planning.options import Options
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
 from jconv.spec import ROLES, ConvSpec
-from jconv.work import DENSE_ONLY, ROLE_OF, Work, gradients_among
+from jconv.work import BESIDE_X, DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
 PLANNED = (*_PASSES, fused_p, fused_grads_p)
@@ -49,22 +49,27 @@ def takes_steps(work: Work, options: Options) -> bool:
     """Whether to hand the fused primitives the steps of a forward pass, as a program is traced.
 
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
+    But moments mean training, where a prologue is worth recomputing on any card, and the gradients may have a kernel.
     """
     if not work.spec.is_dense:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
-    # Moments are taken only in training, where the backward pass may gain though the forward does not.
-    works = [work, *[work.gradients] * ("sum" in work.results and work.has_prologue)]
-    return any(candidates.has_a_kernel(_as_traced(each, options)) for each in works)
+    request = _as_traced(work, options)
+    if "sum" not in work.results or not work.has_prologue:
+        return candidates.has_a_kernel(request)
+    if set(BESIDE_X).isdisjoint(work.operands):
+        return request.problem.device.compute_capability is not None or candidates.has_a_kernel(request)
+    return candidates.may_have_a_kernel(request)  # XLA takes more passes over a join's gradients than it would unfused.
 
 
-def may_take_steps(spec: ConvSpec, options: Options) -> bool:
+def may_take_steps(spec: ConvSpec, options: Options, moments: bool) -> bool:
     """False if `takes_steps` would be for all steps. It is much the cheaper."""
-    return not spec.is_dense or candidates.may_have_a_kernel(
-        _as_traced(Work(spec, ("x", "w", "bias"), ("y",)), options)
-    )
+    if not spec.is_dense:
+        return True
+    request = _as_traced(Work(spec, ("x", "w", "bias"), ("y",)), options)
+    return bool(moments and request.problem.device.compute_capability) or candidates.may_have_a_kernel(request)
 
 
 def _as_traced(work: Work, options: Options) -> Request:
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
-    return Request.pose(work, [work.spec.compute_dtype] * len(work.passes), options, card, placement.Placement())
+    return Request.pose(work, [work.spec.compute_dtype], options, card, placement.Placement())

@@ -138,6 +138,17 @@ class PlanningTest(parameterized.TestCase):
             self.assertEqual({row.algorithm == "pallas_pointwise" for row in rows}, {gains})
             self.assertEqual({row.fused for row in rows}, {("relu", "conv") if gains else ()})
 
+    def test_training_saves_no_activated_input_and_no_shortcut(self):
+        def block(x, shortcut, v, w):
+            h = jax.nn.relu(norm(x) + shortcut)
+            return norm(conv(jax.nn.relu(norm(conv(h, v))), w)).sum() + h.sum()
+
+        arrays = [jnp.ones(s, "float16") for s in ((4, 6, 6, 32), (4, 6, 6, 32), (1, 1, 32, 16), (3, 3, 16, 8))]
+        with jconv.options(target="sm_90"):
+            saved = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(precision.autocast(block), *a)[1], *arrays))
+        widths = [leaf.shape[-1] for leaf in saved if leaf.shape[:1] == (4,) and leaf.dtype == "float16"]
+        self.assertEqual((widths.count(32), widths.count(16)), (2, 1))  # `x` and `h`, and the first layer's output.
+
     def test_a_join_is_fused_for_its_gradients_alone(self):
         x, w = (jax.ShapeDtypeStruct(s, "float16") for s in ((128, 7, 7, 2048), (1, 1, 2048, 512)))
         f = precision.autocast(lambda x, r, w: norm(conv(h := jax.nn.relu(2 * x + r), w)).max() + h.max())

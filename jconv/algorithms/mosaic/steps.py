@@ -32,8 +32,8 @@ class Steps:
             if "y" in cells:
                 dy = lax.add(dy, self.vectors["dsum", 0] + cells["y"] * (2 * self.vectors["dsquares", 0]))
             return self.activation(self.work.activation).pull_back(cells["gate"], dy) if "gate" in cells else dy
-        if not self.work.has_prologue:
-            return cells["x"]
+        if "h" in cells or not self.work.has_prologue:
+            return cells.get("h", cells["x"])
         h = self.activation(self.work.input_activation).apply(self.affine(self.centred(cells["x"]), cells))
         # Padding comes after the activation, so the copy engine's zeros will not do.
         return masked(wanted(), _maybe(lax.mul, h, cells.get("input_factor")))
@@ -57,7 +57,7 @@ class Steps:
         if not self.work.has_prologue:
             return {"dx": grad}
         x, activation, found = self.centred(cells["x"]), self.activation(self.work.input_activation), {}
-        activated, grad = self.affine(x, cells), _maybe(lax.add, grad, cells.get("dh"))
+        activated, grad = cells["h"] if "h" in cells else self.affine(x, cells), _maybe(lax.add, grad, cells.get("dh"))
         if "input_factor" in cells:
             found["dinput_factor"] = lax.mul(grad, activation.apply(activated))
             grad = lax.mul(grad, cells["input_factor"])

@@ -29,7 +29,7 @@ def would_take(graph: Graph, op: Op, ops: Iterable[Op]) -> bool:
 
 
 def _rewrite(graph: Graph, op: Op, layer: Layer) -> Rewrite | str | None:
-    if obstacle := layer.why_no_kernel_at_all():
+    if obstacle := layer.why_no_kernel_at_all(graph):
         return obstacle
     is_closed = layer.work.activation or {"gain", "residual"} & {*layer.work.operands}
     best, why = ([], None) if is_closed else _longest_run(graph, op, layer)

@@ -20,7 +20,7 @@ from jconv.primitives.requests import may_take_steps, takes_steps
 from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
-from jconv.transforms.fusion.moments import Moment
+from jconv.transforms.fusion.moments import Moment, moments_of
 from jconv.transforms.fusion.steps import Channels, Step, operands_of, ops_of
 from jconv.work import Work
 
@@ -94,8 +94,9 @@ class Layer:
             return "it gives more than its output, or reads its input twice"
         return cls(op, work, op.params.get("options") or options.current(), inputs, output, absorbed)
 
-    def why_no_kernel_at_all(self) -> str | None:
-        return None if may_take_steps(self.work.spec, self.options) else _NO_GAIN
+    def why_no_kernel_at_all(self, graph: Graph) -> str | None:
+        has_moments = self.work.spec.is_dense and bool(moments_of(graph, self.y, self.y_channels))
+        return None if may_take_steps(self.work.spec, self.options, has_moments) else _NO_GAIN
 
     def why_no_kernel(self, **changes: Any) -> str | None:
         """For the steps that it would have once `extended`."""

@@ -34,7 +34,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return layer
     if layer.work.has_prologue:
         return None
-    found = layer.why_no_kernel_at_all() or _rewrite(graph, op, layer)
+    found = layer.why_no_kernel_at_all(graph) or _rewrite(graph, op, layer)
     if isinstance(found, str) and op.name == "dot_general":  # Most have no step beside them to miss.
         before = steps.before(graph, frozenset([op]), layer.x, layer.x_channels)
         return found if any(step.computes for step in before) else None

@@ -41,6 +41,8 @@ TRAITS = Traits(fuses=True, opaque=True, priority=_priority)
 def why_not(problem: Problem) -> str | None:
     if reason := patches.why_not(problem.work) or launch.why_no_wgmma(problem):
         return reason
+    if "h" in problem.work.operands and problem.work.passes == ("filter_grad",):
+        return "its prologue is done already"
     spec = patches.flattened(problem.work).spec
     if spec.compute_dtype.name not in ("float16", "bfloat16"):
         return f"multiplies in float16 and bfloat16, not {spec.compute_dtype.name}"

@@ -83,7 +83,7 @@ def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
     slots = tiling.counts[1] if config.keeps_filter else tiling.stages
     part = (left, config.columns) if tiling.is_forward else (config.columns, left)
     smem["w"] = panels.smem((slots, in_stage, *part), dtype, tiled=tiling.filter_panel)
-    for name, width in zip(("h", "dz"), tiling.joint_shape if config.is_joint else ()):
+    for name, width in zip(("whole h", "whole dz"), tiling.joint_shape if config.is_joint else ()):
         smem[name] = panels.smem((CONSUMERS, config.rows, width), dtype, tiled=min(left, out))
     if interpret:
         smem["operand"] = panels.smem((CONSUMERS, config.rows, left), dtype, tiled=tiling.filter_panel)

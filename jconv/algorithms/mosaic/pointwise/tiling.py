@@ -170,7 +170,8 @@ def arrays(work: Work, is_joint: bool, writes_operands: bool) -> Arrays:
         outputs = among(work.results, "y", "z", "u")
         return Arrays(sources(work, "x"), among(work.results, "h"), among(work.operands, "residual"), outputs, totals)
     written = lambda side, name: (name,) * (writes_operands and has_steps(work, side) and name not in work.operands)
-    tiles = sources(work, "x") + among(work.operands, "dh") if work.has_prologue or is_joint else ()
+    tiles = sources(work, "x") if work.has_prologue or is_joint else ()
+    tiles += ("h",) * work.slope_shows_in_h + among(work.operands, "dh")
     outputs = tuple(name for name in work.results if ROLE_OF.get(name) == "x") or ("dx",)
     return Arrays(sources(work, "dy"), written("dy", "dz"), tiles, outputs + written("x", "h"), totals)
 

@@ -113,7 +113,7 @@ class Consumer(_Warpgroup):
         totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), jnp.float32))
         shares = [self.finish(totals, turn, i, of_a_panel) for i, of_a_panel in enumerate(shares)]
         if dw is not None:
-            h, dz = (self.smem[name].at[self.index] for name in ("h", "dz"))
+            h, dz = (self.smem[name].at[self.index] for name in ("whole h", "whole dz"))
             first, second = (dz, h) if self.tiling.joint_is_transposed else (h, dz)
             plgpu.wgmma(dw, first.transpose((1, 0)), second)
             plgpu.wgmma_wait(0)
@@ -130,7 +130,7 @@ class Consumer(_Warpgroup):
             left = k * config.depth + i * width
             operand = self.entered(slot, i, left)
             if config.is_joint:
-                self.smem["dz"][self.index, :, left : left + width] = operand
+                self.smem["whole dz"][self.index, :, left : left + width] = operand
             if written := dict.fromkeys(tiling.arrays.entered, operand):
                 # Each tile of columns makes the whole operand, so they share the writing.
                 is_mine = panels.divided(step * in_stage + i, tiling.counts[2])[1] == self.tile
@@ -174,7 +174,7 @@ class Consumer(_Warpgroup):
         if config.is_joint or "h" in names.outputs:
             values["h"] = steps.enter(cells, wanted).astype(tiling.dtype("h"))
         if config.is_joint:
-            self.smem["h"][self.index, :, columns] = values["h"]
+            self.smem["whole h"][self.index, :, columns] = values["h"]
         shares = {name: sums.added(share, values[name], self.interpret) for name, share in shares.items()}
         self.write({name: values[name].astype(tiling.dtype(name)) for name in names.outputs}, count, turn, left)
         if names.tiles:
