@@ -29,9 +29,10 @@ test: $(VENV)/dev.installed
 test-long: $(VENV)/dev.installed
 	JCONV_LONG_TESTS=1 JCONV_OPTIMISED_TESTS=1 $(PYTEST) -m "not pretrained"
 
-# Each test file as a program of its own. With TEST_TOTAL_SHARDS=n TEST_SHARD_INDEX=0, every nth test of it.
+# Each test file that downloads nothing, as a program of its own.
+# With TEST_TOTAL_SHARDS=n TEST_SHARD_INDEX=0, every nth test of it.
 test-alone: $(VENV)/dev.installed
-	find tests -name '*_test.py' | sort | xargs -n 1 -P 2 \
+	find tests -name '*_test.py' ! -name pretrained_test.py | sort | xargs -n 1 -P 2 \
 		sh -c 'log=$$($(BIN)/python "$$0" 2>&1) && echo "ok $$0" || { printf "%s\nFAILED %s\n" "$$log" "$$0"; exit 1; }'
 
 lint: $(VENV)/dev.installed
