@@ -2,7 +2,8 @@
 
 The rewritten program is differentiated, and then run in float32, with each half value rounded explicitly. What a
 rounding does is an argument, for each op and each kind of harm. So one compilation answers any number of questions of
-the form "what if only these ops could overflow?".
+the form "what if only these ops could overflow?". It is not fused, since each op needs its own switch, but it leaves
+out the roundings that fusion spares the real run.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import numpy as np
 from jax import ad_checkpoint, lax
 
 from jconv.ir.program import Op, Program, Value
+from jconv.transforms.fusion.graph import Fused
 from precision.cast.casting import Caster, Held
 from precision.cast.painting import CUSTOM_CALLS, Painting
 from precision.check.checked_call import CheckedCall, jit_for_a_few_runs
@@ -61,6 +63,7 @@ class Simulation:
       rows: the switch of each op of `program` that rounds.
       sites: the op of the user's that each op of `program` came from.
       by_hand: the sites that are in half as the user wrote them, so that no pin can take them out.
+      fused_away: the sites whose results are not rounded where `painting` has run fused.
     """
 
     def __init__(self, checked: CheckedCall, painting: Painting) -> None:
@@ -84,6 +87,7 @@ class Simulation:
             for site, phase, source in self.switches
             if _holds_half(site) or (site.bodies and phase == "backward" and source in lines)
         }
+        self.fused_away = {site for op in painting.choices if isinstance(op, Fused) for site in op.unrounded}
         self.corners = Corners(program)
         self._compiled = jit_for_a_few_runs(
             lambda inputs, *options: _Simulator(self, *options).record(program, inputs), program
@@ -182,7 +186,7 @@ class _Simulator(Holder):
     def __init__(self, simulation: Simulation, tape: Tape, radii: Any, setting: Any) -> None:
         super().__init__(simulation.corners, tape, radii)
         self._setting, self._rows, self._sites = setting, simulation.rows, simulation.sites
-        self._by_hand = simulation.by_hand
+        self._by_hand, self._fused_away = simulation.by_hand, simulation.fused_away
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op not in self._rows or op.name in _EXACT:
@@ -202,6 +206,8 @@ class _Simulator(Holder):
                 if op.name == "jconv_filter_grad" and not op.params["spec"].is_depthwise:
                     dtypes = [half]
         results = super().compute(op, args)
+        if self._sites[op] in self._fused_away and phase_of(op) == "forward":
+            return results
         if op.name in _RUNNING_SUMS:
             gain, (real,) = setting[EFFECTS.index("rounding")], as_written(op, args)
             results = [results[0] + gain * jnp.nan_to_num(real - results[0], posinf=0, neginf=0)]

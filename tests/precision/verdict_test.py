@@ -365,6 +365,25 @@ class BlameTest(absltest.TestCase):
         self.assertEqual((report.ok, report.faults), (False, ()))
         self.assertIn("Small errors add up", text(report))
 
+    def test_logits_that_fusion_keeps_in_float32_are_not_blamed(self):
+        def f(w, x):
+            keys = jnp.concatenate([x, jnp.full_like(x, 100)], -1)
+            y = jax.nn.softmax(keys @ keys.T / 4) @ jnp.tile(x, 2)
+            return y @ w  # fault
+
+        w, x = 6e4 * jnp.ones((16, 8)), normal(0, 32, 8)
+        with jconv.options(target="sm_90"):
+            self.assertEqual([fault.source for fault in precision.verify(f, w, x, argnums=None).faults], [line_of(f)])
+
+    def test_a_prologue_that_fusion_keeps_in_float32_is_not_blamed(self):
+        def f(w, x):
+            y = jconv.conv(jax.nn.relu((x + 6e4) / 1e4), w.astype(jnp.float16), groups=8)
+            return y * 1e4  # fault
+
+        x = jnp.full((2, 4, 4, 8), 3e4, jnp.float16)
+        report = precision.verify(f, jnp.ones((3, 3, 1, 8)), x, argnums=None)
+        self.assertEqual([fault.source for fault in report.faults], [line_of(f)])
+
     def test_a_stock_layer_is_named_by_its_weight(self):
         def f(params, x):
             for name in "stem", "neck", "head":

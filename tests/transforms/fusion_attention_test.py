@@ -142,6 +142,27 @@ class AttentionTest(_TestCase):
         a["q"], a["v"] = a["q"].at[0, 1, 0, 0].set(np.nan), a["v"].at[1, 2, 1, 3].set(np.nan)
         np.testing.assert_allclose(*(jax.jit(f)(a, mask) for f in (precision.autocast(_plain), _plain)), atol=5e-3)
 
+    @parameterized.parameters("Flax, with a bias and a mask", "jax.nn, causal and masked", "a mask of keys", "grouped")
+    def test_a_mask_hides_a_nan_in_a_key(self, name):
+        grouped = lambda a, mask: jax.nn.dot_product_attention(a["q"], a["k"][:, :, :1], a["v"][:, :, :1], None, mask)
+        f, (a, mask) = FORMS.get(name, grouped), _operands()
+        a["k"], mask[1, :, 0, 40] = a["k"].at[1, 40, 0, 3].set(np.nan), False
+        got, want = (jax.jit(g)(a, mask) for g in (precision.autocast(f), f))
+        self.assertEqual(np.isnan(want).any(), name != "a mask of keys")
+        np.testing.assert_allclose(got, want, atol=5e-3)
+
+    def test_a_mask_need_not_be_split_as_the_batch_is(self):
+        if jax.device_count() < 2:
+            self.skipTest("needs two devices")
+        a, mask = _operands()
+        f = _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e9))
+        want = jax.jit(f)(a, mask)
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])):
+            split = jax.device_put({name: a[name] for name in "qkv"}, jax.P("data"))
+            self.assertEqual(_count(precision.autocast(f), split, mask), 1)
+            got = jax.device_get(jax.jit(precision.autocast(f))(split, mask))
+        self.assert_near(got, want)
+
     def test_forward_mode_and_second_derivatives(self):
         a, mask = _operands()
         direction = jax.tree.map(lambda x: normal(7, *x.shape), a)
@@ -219,9 +240,8 @@ class KernelTest(_TestCase):
         a, mask = _operands()
         grad = jax.grad(lambda q: (precision.autocast(FORMS[name])(a | {"q": q}, mask) ** 2).sum())
         text = jax.jit(grad).trace(a["q"]).lower(lowering_platforms=("cuda",)).as_text()
-        self.assertEqual(
-            [text.count("@__cudnn$fmha"), text.count("SoftmaxBackward"), text.count("dot_general")], [2, 1, 0]
-        )
+        counts = [text.count(word) for word in ("@__cudnn$fmha", "SoftmaxBackward", "dot_general")]
+        self.assertEqual(counts, [2, 1, "mask" in name])  # That product finds the queries that see a NaN.
 
     @parameterized.product(kind=("one device", "Explicit", "Auto", "Manual"), has_mask=(False, True))
     def test_each_device_takes_its_batch(self, kind, has_mask):

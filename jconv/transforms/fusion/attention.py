@@ -1,7 +1,8 @@
 """Attention that a model writes out goes to cuDNN's fused kernel, which never writes the logits.
 
 Masks and biases become the one bias that the kernel takes. It adds that to the logits, where a mask replaces them, so
-a row that is wholly masked is given a query of zeros.
+a row that is wholly masked is given a query of zeros, and a key that is not finite is zeroed, and spoils the queries
+that see it instead.
 """
 
 import math
@@ -15,7 +16,7 @@ from jax import lax
 from jconv.algorithms import cudnn_attention
 from jconv.ir.program import Op, Value
 from jconv.planning import options
-from jconv.primitives import attention
+from jconv.primitives import attention, sharding
 from jconv.transforms.fusion import axes, card, softmax
 from jconv.transforms.fusion.axes import Named, Names
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite
@@ -87,7 +88,8 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
         return [_attend(arrays, roles, (q, k, v), y, rest, scale, dtype)]
 
     inputs = [each.value for each in (q, k, v, *(leaf for _, term in rest for leaf in term.leaves))]
-    fused = Fused(scores.eqn, list(dict.fromkeys(inputs)), scores.parent, outputs=[y.value], compute=compute)
+    inputs = list(dict.fromkeys(inputs))
+    fused = Fused(scores.eqn, inputs, scores.parent, outputs=[y.value], compute=compute, unrounded=ops - {mixing})
     return Rewrite(fused, ops, [mixing])
 
 
@@ -187,8 +189,12 @@ def _attend(
             q = q.astype(jnp.float32) * by_query(factor if step.kind == "mul" else 1 / factor.astype(jnp.float32))
     biases = []
     if shifts := [(step, term) for step, term in terms if step.kind not in ("mul", "div")]:
-        bias, is_masked = _one_bias(shifts, dtype)
+        bias, is_kept, is_masked = _one_bias(shifts, dtype)
         q = jnp.where(by_query(is_masked), 0, q)
+        if is_kept.ndim:
+            is_bad = ~jnp.isfinite(k.astype(dtype)).all(-1, keepdims=True)
+            by_key = jnp.expand_dims(jnp.moveaxis(is_bad, len(batch), -2), range(-2 - len(groups), -2))
+            q, k = q * jnp.where(by_query(_sees(is_kept, by_key, dtype)), jnp.nan, 1), jnp.where(is_bad, 0, k)
         shape, own = bias.shape[: len(batch)], bias.shape[len(batch) : -2]
         own = own if math.prod(own) == 1 else q.shape[len(batch) + 1 : -1]
         lengths = q.shape[len(batch)], k.shape[len(batch)]
@@ -197,8 +203,17 @@ def _attend(
     return axes.arranged(result.reshape(q.shape), q_order, y.names)
 
 
-def _one_bias(steps: Sequence[tuple[Step, jax.Array]], dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """A bias in `dtype` whose rows peak at zero, and which rows' weights do not depend on their logits."""
+def _sees(is_kept: jax.Array, by_key: jax.Array, dtype: Any) -> jax.Array:
+    """Whether each row keeps any of these keys. As a product, it costs what one more channel of the values would."""
+    is_kept = jnp.broadcast_to(is_kept, (*is_kept.shape[:-1], by_key.shape[-2]))
+    for axis in range(is_kept.ndim - 2):
+        if is_kept.shape[axis] > 1:
+            is_kept = sharding.resplit(is_kept, axis, sharding.split_along(by_key, axis))
+    return is_kept.astype(dtype) @ by_key.astype(dtype) > 0
+
+
+def _one_bias(steps: Sequence[tuple[Step, jax.Array]], dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A bias in `dtype` whose rows peak at zero, what the masks keep, and which rows' weights ignore their logits."""
     bias, is_kept = jnp.float32(0), jnp.bool(True)
     for step, term in steps:
         if step.kind == "mask":
@@ -209,7 +224,7 @@ def _one_bias(steps: Sequence[tuple[Step, jax.Array]], dtype: Any) -> tuple[jax.
     counts = is_kept & (bias - peak > softmax.MASKED / 2)
     # A bias so low that the sum's last digit is worth 16 rounds the logits away.
     is_masked = ~counts.any(-1, keepdims=True) | (peak <= -16 / max(float(jnp.finfo(s.dtype).eps) for s, _ in steps))
-    return jnp.maximum(bias - peak, _LOWEST_BIAS[dtype.name]).astype(dtype), is_masked
+    return jnp.maximum(bias - peak, _LOWEST_BIAS[dtype.name]).astype(dtype), is_kept, is_masked
 
 
 PATTERN = Pattern("attention", ("div",), _match)

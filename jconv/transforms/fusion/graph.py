@@ -31,10 +31,12 @@ class Fused(Op):
     """Stands for several ops, and has `eqn`'s source. Its results are in their stored dtypes.
 
     It takes operands in any dtype. An elementwise one has `eqn`'s name, so that other passes know it for cheap.
+    It holds the results of the `unrounded` ops in float32, whatever their dtypes.
     """
 
     compute: Callable[[dict[Value, Any]], Sequence[Any]] = dataclasses.field(kw_only=True)
     is_elementwise: bool = dataclasses.field(default=False, kw_only=True)
+    unrounded: Collection[Op] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def name(self) -> str:

@@ -135,6 +135,7 @@ class Layer:
         outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given]
         compute = functools.partial(new._compute, graph.dtypes)
         fused = FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
+        fused.unrounded = ops_of([step for step in new.prologue if step.computes][:-1])
         ops = [each for each in (op, *new.absorbed, *ops_of([*new.prologue, *new.epilogue])) if each in graph]
         return Rewrite(fused, [*ops, *(moment.op for moment in new.moments if moment.op in graph)], ops)
 
