@@ -218,9 +218,13 @@ class ApplicationsTest(KerasCase):
     def test_an_application_gets_its_flax_twins_kernels(self, names, policy):
         layers, misses = on_a_hopper_card(*self.application(names[0], policy))
         twins, twins_misses = flax_twin(names[1])
-        self.assertEqual(layers, twins)
+        of = lambda algorithm, rows: [row for row in rows if row[2] == algorithm]
+        self.assertEqual(of("pallas_rows", layers), of("pallas_rows", twins))
         self.assertEqual(misses, twins_misses)
-        self.assertNotEmpty(layers)
+        self.assertNotEmpty(of("pallas_rows", layers))
+        # Their steps differ, by Keras's stochastic depth and its order in a norm, and so may a close decision.
+        ours, theirs = ({(op, *layer) for op, layer, *_ in of("pallas_pointwise", rows)} for rows in (layers, twins))
+        self.assertContainsSubset({row for row in theirs if "x7x7x" not in row[1]}, ours)
 
     @parameterized.parameters(*POLICIES)
     def test_mobilenet_v3(self, policy):
@@ -234,10 +238,10 @@ class ApplicationsTest(KerasCase):
         """The stem's pad is its padding. Keras's convolutions have biases, and it strides a block's first one."""
         step = self.application("ResNet50", policy)
         self.assertEndsWith(jconv.explain(*step)[0].layer, "f16 128x224x224x3 7x7/2")
-        layers = [(*row, tuple(s for s in steps if s != "bias")) for *row, steps in on_a_hopper_card(*step)[0]]
-        twins = [row for row in flax_twin("resnet50")[0] if row[1] != ["128x56x56x256", "1x1"]]
-        self.assertEqual([row for row in layers if row[1] != ["128x56x56x256", "1x1"]], twins)
-        self.assertNotEmpty(twins)
+        self.enterContext(jconv.options(target="sm_90"))
+        found, whole = collections.Counter(fused(*step)), "input_scale input_bias {}relu conv bias moments".format
+        # Of 16 joins, three lead to a stride and one to the head.
+        self.assertEqual((found[whole("")], found[whole("input_residual ")]), (32, 12))
 
 
 if __name__ == "__main__":

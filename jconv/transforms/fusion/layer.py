@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
 from jconv.transforms.fusion.moments import Moment, moments_of
-from jconv.transforms.fusion.steps import Channels, Step, operands_of, ops_of
+from jconv.transforms.fusion.steps import Channels, Step, after, operands_of, ops_of
 from jconv.work import Work
 
 CONVOLUTIONS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.name, "fused")
@@ -94,8 +95,15 @@ class Layer:
             return "it gives more than its output, or reads its input twice"
         return cls(op, work, op.params.get("options") or options.current(), inputs, output, absorbed)
 
+    def coming_moments(self, graph: Graph) -> list[Moment]:
+        """Those of its output, or of that with a bias, which its epilogue may take."""
+        y = self.y
+        for step in itertools.takewhile(lambda step: step.kind in ("shift", "cast"), after(graph, y, self.y_channels)):
+            y = step.result if step.computes else y
+        return moments_of(graph, y, self.y_channels)
+
     def why_no_kernel_at_all(self, graph: Graph) -> str | None:
-        has_moments = self.work.spec.is_dense and bool(moments_of(graph, self.y, self.y_channels))
+        has_moments = self.work.spec.is_dense and bool(self.coming_moments(graph))
         return None if may_take_steps(self.work.spec, self.options, has_moments) else _NO_GAIN
 
     def why_no_kernel(self, **changes: Any) -> str | None:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import affine, dense, epilogue, steps
-from jconv.transforms.fusion.graph import OPAQUE, VIEWS, Graph, Rewrite
+from jconv.transforms.fusion.graph import OPAQUE, Graph, Rewrite
 from jconv.transforms.fusion.layer import ROOTS, Layer
-from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
@@ -85,7 +84,7 @@ def _start(op: Op, layer: Layer, run: _Run) -> tuple[Value, frozenset[Op]]:
 
 def _longest_end(graph: Graph, op: Op, layer: Layer, path: _Run, obstacle: str | None) -> tuple[_Run | None, str]:
     """The longest end of a path that is worth a kernel's taking, and the reason that would be given without one."""
-    why, moments = obstacle, moments_of(graph, layer.y, layer.y_channels)  # The epilogue will add to the gain.
+    why, moments = obstacle, layer.coming_moments(graph)  # The epilogue will add to the gain.
     for i, step in enumerate(path.steps):
         run = path._replace(steps=path.steps[i:])
         if step.kind == "view" or not any(step.computes for step in run.steps):
@@ -146,13 +145,11 @@ def _has_its_own_norm(graph: Graph, step: Step, layer: Layer) -> bool:
     for each in steps.before(graph, readers, value, layer.x_channels):
         if each.computes and not each.is_affine:
             return False
-        value, scales = each.source, scales or each.kind == "scale"
+        value, readers, scales = each.source, each.ops, scales or each.kind == "scale"
     value = graph.before_widening(value)
-    while (view := graph.producers.get(value)) and view.name in VIEWS and view.inputs[0].aval.size == value.aval.size:
-        value = view.inputs[0]
-    maker = dense.maker(graph, value)
     is_rounded = graph.dtypes.stored(value) == layer.work.spec.compute_dtype
-    return scales and is_rounded and maker is not None and maker.name in OPAQUE
+    is_made = value in graph.producers and _origin(graph, value, readers, layer.x_channels) is not None
+    return scales and is_rounded and is_made
 
 
 def _are_an_epilogue(graph: Graph, layer: Layer, run: _Run) -> bool:
