@@ -70,7 +70,7 @@ PATTERNS = {
     "a join that the filter needs": (lambda x, r, v: conv(h := relu(x + r), v * h.mean()), []),
     "a join whose sum has another user": (lambda x, r, v: (conv(relu(a := x + r), v), a), "relu conv"),
     "a join before a depthwise layer": (lambda x, r, w: conv(relu(x + r), w), []),
-    "a join with a computed shortcut": (lambda x, r, v: conv(relu(x + jnp.cumsum(r, 1)), v), []),
+    "a join with a computed shortcut": (lambda x, r, v: conv(relu(x + jnp.cumsum(r, axis=1)), v), []),
     "a join that the layer before takes": (
         lambda x, r, v, b: conv(relu(conv(x, v) + b + r), v),
         "conv bias residual relu",
