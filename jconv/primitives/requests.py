@@ -53,6 +53,8 @@ def takes_steps(work: Work, options: Options) -> bool:
     """
     if not work.spec.is_dense:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
+    if work.spec.is_empty:
+        return False
     request = _as_traced(work, options)
     if "sum" not in work.results or not work.has_prologue:
         return candidates.has_a_kernel(request)

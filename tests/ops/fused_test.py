@@ -41,6 +41,11 @@ class FusedTest(checks.VariantTestCase):
         operands |= arrays(1, bias=(3,), residual=testing.conv(**operands, **keywords).shape)
         self.check_variant(jconv.fused_conv, testing.fused_conv, operands, **keywords)
 
+    def test_an_empty_batch_with_a_kernel_named(self):
+        x, w = np.ones((0, 4, 8), np.float16), np.ones((1, 8, 16), np.float16)
+        with jconv.options(target="sm_90", algorithm="pallas_pointwise"):
+            self.assertEqual(jconv.fused_conv(x, w, activation="relu").shape, (0, 4, 16))
+
     def test_integers(self):
         x, w = row(1, -3, 100, dtype="int8"), taps(100, dtype="int8")
         self.assert_values(jconv.fused_conv(x, w, residual=x, activation="relu"), [101, 0, 10100])
