@@ -151,6 +151,12 @@ class AttentionTest(_TestCase):
         self.assertEqual(np.isnan(want).any(), name != "a mask of keys")
         np.testing.assert_allclose(got, want, atol=5e-3)
 
+    def test_padding_may_hold_keys_whose_logits_outweigh_any_bias(self):
+        f, (a, _) = _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e9)), _operands()
+        a["k"], mask = a["k"].at[:, 50:].set(6e4), np.arange(T) < 50
+        self.assertEqual(_count(precision.autocast(f), a, mask), 1)
+        self.assert_near(*(jax.jit(g)(a, mask) for g in (precision.autocast(f), f)))
+
     def test_a_mask_need_not_be_split_as_the_batch_is(self):
         if jax.device_count() < 2:
             self.skipTest("needs two devices")

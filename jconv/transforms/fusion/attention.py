@@ -1,8 +1,8 @@
 """Attention that a model writes out goes to cuDNN's fused kernel, which never writes the logits.
 
 Masks and biases become the one bias that the kernel takes. It adds that to the logits, where a mask replaces them, so
-a row that is wholly masked is given a query of zeros, and a key that is not finite is zeroed, and spoils the queries
-that see it instead.
+a row that is wholly masked is given a query of zeros. A key that no query sees is zeroed. So is one that is not finite,
+which spoils the queries that see it instead.
 """
 
 import math
@@ -194,7 +194,9 @@ def _attend(
         if is_kept.ndim:
             is_bad = ~jnp.isfinite(k.astype(dtype)).all(-1, keepdims=True)
             by_key = jnp.expand_dims(jnp.moveaxis(is_bad, len(batch), -2), range(-2 - len(groups), -2))
-            q, k = q * jnp.where(by_query(_sees(is_kept, by_key, dtype)), jnp.nan, 1), jnp.where(is_bad, 0, k)
+            is_seen = jnp.moveaxis(is_kept.any(range(-2 - len(groups), -1)), -1, len(batch))[..., None]
+            q = q * jnp.where(by_query(_sees(is_kept, by_key, dtype)), jnp.nan, 1)
+            k = jnp.where(is_seen & ~is_bad, k, 0)
         shape, own = bias.shape[: len(batch)], bias.shape[len(batch) : -2]
         own = own if math.prod(own) == 1 else q.shape[len(batch) + 1 : -1]
         lengths = q.shape[len(batch)], k.shape[len(batch)]
