@@ -9,7 +9,7 @@ import json
 import math
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from absl import app, flags
 import jconv
 from benchmarks import operands, timing
 from jconv.algorithms import Device, Problem
+from jconv.algorithms.mosaic import pointwise
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import search
 from jconv.ops.shared.checks import check_call
@@ -30,7 +31,7 @@ _WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compi
 _OUT = flags.DEFINE_string("out", None, "A file for the measurements, one JSON object a line.")
 
 _BATCH, _HALF, _FULL = 128, np.dtype("float16"), np.dtype("float32")
-_FLOPS_PER_US = 750e6
+_FLOPS_PER_US, _MOST_ERROR = 750e6, 2e-3
 _MOMENTS, _CORRECTION = ("y", "sum", "squares"), ("dy", "y", "dsum", "dsquares")
 _NORMED, _JOINED = ("x", "w", *PROLOGUE), ("x", "w", *PROLOGUE, "input_residual")
 _BY_NORM = ("dx", "dinput_scale", "dinput_bias")
@@ -139,17 +140,26 @@ def _prepare(job: tuple[Row, int]) -> Callable[[], list[dict[str, Any]]]:
     return measure
 
 
+def table(results: Sequence[Sequence[dict[str, Any]]], bytes_per_us: float) -> str:
+    """Each cell has the floor, XLA's time and the first tiling's, which is in brackets where XLA's way is picked."""
+    lines: dict[tuple[str, float], list[str]] = {}
+    for xla, ours, *_ in results:
+        row = Row(*(ours[name] for name in Row._fields))
+        is_picked = pointwise.TRAITS.priority(row.problem()) > 0
+        us = "WRONG" if ours["error"] >= _MOST_ERROR else f"{ours['us']:.0f}" if is_picked else f"({ours['us']:.0f})"
+        first = [f"{row.inputs} → {row.outputs}", row.work]
+        cells = lines.setdefault((row.work, row.inputs / row.outputs), first)
+        cells.append(f"{floor_us(row, bytes_per_us):.0f} / {xla['us']:.0f} / {us}")
+    header = [["channels at 56²", "work", "56²", "28²", "14²", "7²"], ["---"] * 2 + ["--:"] * 4]
+    return "".join(f"| {' | '.join(line)} |\n" for line in [*header, *lines.values()])
+
+
 def main(_: list[str]) -> int:
     results = timing.prepare_together_then_time(_prepare, [(row, _TILINGS.value) for row in ROWS], _WORKERS.value)
     if _OUT.value:
         pathlib.Path(_OUT.value).write_text("".join(json.dumps(row) + "\n" for rows in results for row in rows or ()))
-    speed = timing.copy_bytes_per_us()
-    print(f"{jax.devices()[0].device_kind}. In µs: the floor, XLA, the first tiling, and the best.")
-    for row, (xla, *ours) in ((row, rows) for row, rows in zip(ROWS, results) if rows):
-        times = floor_us(row, speed), xla["us"], ours[0]["us"], min(each["us"] for each in ours)
-        verdict = "" if max(each["error"] for each in ours) < 2e-3 else "WRONG"
-        print(f"{row.side:4}² {row.inputs:4} → {row.outputs:4} {row.work:31}", *(f"{us:5.0f}" for us in times), verdict)
-    return sum(not rows or max(each["error"] for each in rows) >= 2e-3 for rows in results)
+    print(jax.devices()[0].device_kind, table([*filter(None, results)], timing.copy_bytes_per_us()), sep="\n")
+    return sum(not rows or max(each["error"] for each in rows) >= _MOST_ERROR for rows in results)
 
 
 if __name__ == "__main__":

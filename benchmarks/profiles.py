@@ -19,7 +19,9 @@ def measure(run: Callable[[], Any], compiled: Any = None) -> dict[str, Any]:
 
 def summary(kernels_us: Mapping[str, float], hlo: str) -> str:
     """The slowest kernels. XLA's fusions are added up by their kind and by the kind of layer that they come from."""
-    origins = {name.replace(".", "_"): path for name, path in re.findall(r'%(\S+) = .* fusion\(.*op_name="(.*?)"', hlo)}
+    # Anchored, since a kernel's line has megabytes, with many a percent sign.
+    fusions = re.findall(r'^ *(?:ROOT )?%(\S+) = .* fusion\(.*op_name="(.*?)"', hlo, re.MULTILINE)
+    origins = {name.replace(".", "_"): path for name, path in fusions}
     totals: collections.Counter[str] = collections.Counter()
     for name, us in kernels_us.items():
         if name in origins:

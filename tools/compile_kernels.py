@@ -77,6 +77,10 @@ def _after_a_norm(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, input_scale=vector, input_bias=2 * vector, input_activation="relu", **keywords)
 
 
+def _with_a_formula(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
+    return jconv.fused_conv(x, w, input_activation=jax.nn.mish, **keywords)
+
+
 def _with_gelu(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, w[0, 0, 0].astype("float32"), activation="gelu", **keywords)
 
@@ -97,6 +101,10 @@ SAMPLES = {
     "pallas_pointwise": [
         Sample("prologue, gradients", _grads(_after_a_norm, 0, 1), (64, 56, 56, 64), (1, 1), kernels=2, dense=256),
         Sample("epilogue", _with_gelu, (64, 56, 56, 96), (1, 1), "bfloat16", dense=384),
+        Sample("a traced activation", _grads(_with_a_formula, 0, 1), (64, 28, 28, 144), (1, 1), kernels=2, dense=40),
+        Sample(
+            "patches, filter gradient", _grads(jconv.conv, 1), (64, 56, 56, 96), (2, 2), stride=2, kernels=2, dense=192
+        ),
     ],
 }
 
