@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Hashable
@@ -17,6 +18,7 @@ from jconv import promotion
 
 # An overflow is cured by a halving or two, so a run of this many skipped steps is put down to bad batches instead.
 _LONG_RUN = 8
+_SMALL_LEAF = 2**16
 
 
 def is_float_array(leaf: Any) -> bool:
@@ -42,10 +44,17 @@ def all_finite(tree: Any, axis_name: Hashable | None = None) -> jax.Array:
 
 def select_tree(take_new: jax.Array, new: Any, old: Any) -> Any:
     """`new` if `take_new`, else `old`. Leaves that are the same object or not numbers pass through."""
+    mask = functools.cache(lambda: lax.optimization_barrier(jnp.full(_SMALL_LEAF, take_new, bool)))
+
+    def condition(leaf: Any) -> jax.Array:
+        """XLA gives each leaf a kernel, unless they read one array. For a small leaf, the launch is all the cost."""
+        if not isinstance(leaf, jax.core.Tracer) or not isinstance(leaf.size, int) or not 1 < leaf.size <= _SMALL_LEAF:
+            return take_new
+        return jnp.zeros_like(leaf, bool) | mask()[: leaf.size].reshape(leaf.shape)
 
     def pick(a: Any, b: Any) -> Any:
         numeric = isinstance(a, jax.Array | np.ndarray | np.generic | numbers.Number)
-        return jnp.where(take_new, a, b) if numeric and a is not b else a
+        return jnp.where(condition(a), a, b) if numeric and a is not b else a
 
     return jax.tree.map(pick, new, old)
 

@@ -91,6 +91,14 @@ class TreeTest(absltest.TestCase):
         self.assertIs(kept["activation"], jax.nn.relu)
         self.assertEqual(LossScale().update(GOOD).select(new, old)["step"], 1)
 
+    def test_select_under_jit_vmap_and_a_mesh(self):
+        scales = jax.vmap(LossScale().update)(jnp.array([GOOD, BAD]))
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+            ones = [jax.device_put(np.ones(s, "float32"), jax.P("data")) for s in ((4,), (2, 3), (2, 2**16))]
+            picked = jax.jit(jax.vmap(lambda scale, a: scale.select([-x for x in a], a), (0, None)))
+            for got, leaf in zip(picked(jax.device_put(scales, jax.P()), ones), ones):
+                np.testing.assert_array_equal(got, np.stack([-leaf, leaf]))
+
 
 class StorageTest(absltest.TestCase):
     def setUp(self):
