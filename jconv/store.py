@@ -39,18 +39,28 @@ def remembered(key: Any, derive: Callable[[], Any]) -> Any:
         json.dumps([_versions(), jax.config.jax_enable_x64, key], default=spelled).encode()
     ).hexdigest()
     path = directory / f"{name}.json.gz"
-    try:
-        return json.loads(gzip.decompress(path.read_bytes()))[name]  # gzip has a checksum.
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
-        warn_once(f"Replacing the damaged file {path} ({errors.gist(error)}).")
+    if entry := _read(path, name):
+        return entry[0]
     value = derive()
+    # Another process may have been quicker. A kernel's text need not be the same in both, and the next start reads one.
+    if entry := _read(path, name):
+        return entry[0]
     try:
         write_whole(path, gzip.compress(json.dumps({name: value}).encode(), compresslevel=1))
     except OSError as error:
         warn_once(f"Cannot keep lowered kernels in {directory} ({error.strerror}), so the next start will be slower.")
     return value
+
+
+def _read(path: pathlib.Path, name: str) -> list[Any]:
+    """The entry, or nothing."""
+    try:
+        return [json.loads(gzip.decompress(path.read_bytes()))[name]]  # gzip has a checksum.
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+        warn_once(f"Replacing the damaged file {path} ({errors.gist(error)}).")
+    return []
 
 
 def write_whole(path: pathlib.Path, content: bytes) -> None:

@@ -93,6 +93,10 @@ class StoreTest(parameterized.TestCase):
         self.assertLen(hashes[0], 1)
         self.assertEqual(hashes, hashes[:1] * 3)
 
+    def test_the_first_writer_wins(self):
+        slower = lambda: [store.remembered(1, self.derive), "and more"]
+        self.assertEqual(store.remembered(1, slower), ["lowered", 1])
+
     def test_an_entry_serves_only_its_own_key_and_source(self):
         for key in 1, 1, 2:
             self.assertEqual(store.remembered(key, self.derive), ["lowered", 1])
