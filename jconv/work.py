@@ -43,8 +43,6 @@ CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum",
 DENSE_ONLY = frozenset([*BESIDE_X, "h", "dh", "gain", "dsum"])
 """What no depthwise kernel reads or writes."""
 
-_SHOW_THEIR_SLOPE = (None, "relu", "relu6")
-
 RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
 _OPERANDS = {("y",): ("x", "w"), ("dx",): ("dy", "w"), ("dw",): ("x", "dy"), ("dx", "dw"): ("x", "w", "dy"), (): ()}
 
@@ -94,12 +92,13 @@ class Work:
     @property
     def gate(self) -> str:
         """The result that serves as `gate`. A ReLU's slope shows in its output, which saves storing `z`."""
-        return "y" if self.activation in _SHOW_THEIR_SLOPE else "z"
+        return "y" if self.activation in (None, "relu", "relu6") else "z"
 
     @property
     def slope_shows_in_h(self) -> bool:
+        """Not that of `relu6`, since what lies just below 6 is rounded to it."""
         is_kept = "h" in self.operands or "h" in self.results
-        return is_kept and self.input_activation in _SHOW_THEIR_SLOPE and "input_factor" not in self.operands
+        return is_kept and self.input_activation in (None, "relu") and "input_factor" not in self.operands
 
     @property
     def steps(self) -> list[str]:
