@@ -29,6 +29,9 @@ COPIES_CALL_THE_DRIVER_ON_12 = jax.__version_info__ < (0, 12)
 # What Pallas's `load` takes after a reference to read all of it. Retired with 0.10.
 WHOLE_LOAD = ((),) if jax.__version_info__ < (0, 11) else ()
 
+# Pallas refuses to store parts of cache lines from registers, unless its `store` is told to. Retired with 0.11.
+STORES_MUST_FILL_LINES = jax.__version_info__ >= (0, 12)
+
 
 @dataclasses.dataclass(frozen=True)
 class _AbstractCard:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,9 +69,17 @@ def of_callable(function: Callable[[jax.Array], Any], shape: Sequence[Any]) -> s
     return named.name if named and is_named else between(source, result, producers)
 
 
+def _with_a_bell(f: Callable[..., jax.Array], height: float) -> Callable[..., jax.Array]:
+    """From 0.12, JAX's own derivative works on the bits of its input."""
+    call = jax.custom_jvp(lambda x: f(x))
+    call.defjvps(lambda dx, _, x: dx * (height * jnp.exp(-jnp.square(x))))
+    return call
+
+
 @functools.cache
 def in_kernel(function: Function) -> InKernel:
-    value = functools.partial(evaluate, function, IN_LAX)
+    bells = {name: _with_a_bell(IN_LAX[name], twice / math.sqrt(math.pi)) for name, twice in (("erf", 2), ("erfc", -2))}
+    value = functools.partial(evaluate, function, IN_LAX | bells)
     return InKernel(_of_scalars(value, 1), _of_scalars(lambda x, grad: jax.vjp(value, x)[1](grad), 2))
 
 
@@ -114,7 +124,11 @@ def _of_scalars(f: Callable[..., Any], inputs: int) -> Function:
 
 @functools.cache
 def _stock_labels() -> dict[Any, str]:
-    return {_outline(_of_scalars(getattr(jax.nn, name), 1)): name for name in _STOCK.split()}
+    labels = {}
+    for name in _STOCK.split():
+        with contextlib.suppress(UnfitError):
+            labels[_outline(_of_scalars(getattr(jax.nn, name), 1))] = name
+    return labels
 
 
 def _outline(function: Function) -> Any:
@@ -167,6 +181,8 @@ class _Writer:
             raise UnfitError(f"its {name} asks for precision")
         if name == "custom_jvp_call" and op.bodies and len(op.outputs) == 1 and not op.eqn.effects:
             return self._custom(op, [read(value) for value in op.inputs])
+        if name == "custom_jvp_call" and len(op.outputs) > 1:
+            raise UnfitError("it has a custom derivative of several results")
         if name not in _TAKEN and name not in _SPREAD:
             raise UnfitError(f"no kernel computes its {name.removesuffix('_call')}")
         result, first = op.outputs[0], read(op.inputs[0])

@@ -37,8 +37,11 @@ def with_vjp(x):
     return f(x)
 
 
-STOCK = ["leaky_relu", "elu", "celu", "selu", "mish", "softplus", "log_sigmoid", "soft_sign", "squareplus", "tanh"]
-STOCK += ["hard_tanh", "hard_sigmoid"]
+two_results = jax.custom_jvp(lambda x: (jnp.tanh(x), x))
+two_results.defjvp(lambda primals, tangents: (two_results(*primals), (*tangents, *tangents)))
+
+STOCK = ["leaky_relu", "elu", "celu", "selu", "mish", "softplus", "log_sigmoid", "tanh", "hard_tanh", "hard_sigmoid"]
+STOCK += ["soft_sign", "squareplus"] * (jax.__version_info__ < (0, 12))  # Later, their rules have several results.
 FUNCTIONS = {name: getattr(nn, name) for name in STOCK} | {
     "maximum": lambda x: jnp.maximum(x, 0),
     "clip": lambda x: jnp.clip(x, -1, 6),
@@ -50,6 +53,7 @@ FUNCTIONS = {name: getattr(nn, name) for name in STOCK} | {
     "signed log": lambda x: jnp.sign(x) * jnp.log1p(jnp.abs(x)),
     "log": lambda x: jnp.log(x + 3),
     "powers": lambda x: (x + 1) ** -3 + (jnp.abs(x) + 2) ** 0.3 + jnp.exp2(-jnp.square(x)) * lax.rsqrt(x + 6),
+    "a root": lambda x: jnp.sqrt(jnp.abs(x) + 4),
     "a pole": lambda x: 1 / -(x - 1),
     "logic": lambda x: x * (((x > 1) | ~(x >= -1)) ^ ((x != 3) & (x <= 0.5) & jnp.isfinite(x))),
     "straight through": straight_through,
@@ -69,6 +73,7 @@ REFUSED = {
 }
 NOT_OF_ONE_NUMBER = {
     "no kernel computes its": nn.softmax,
+    "of several results": lambda x: two_results(x)[0],
     "reads a second array": lambda x: jnp.where(x > 0, x, x * jnp.asarray(random(x.shape))),
 }
 
@@ -274,7 +279,7 @@ class LoweringTest(parameterized.TestCase):
     def test_an_export_has_each_op_in_its_kernels(self, algorithm):
         names = "selu", "erfc", "signed log", "powers", "logic"
         total = lambda *names: lambda x: sum(FUNCTIONS[name](x) for name in names)
-        f = layer(algorithm, total(*names), total("mish", "erf", "clamp", "log", "squareplus", "stopped"))
+        f = layer(algorithm, total(*names), total("mish", "erf", "clamp", "log", "a root", "stopped"))
         with jconv.options(target="sm_90"), recording_fused_kernels() as taken:
             exported = jax.export.export(with_gradients(f), platforms=["cuda"])(*arrays_of(algorithm))
         self.assertIn("mosaic_gpu", exported.mlir_module())

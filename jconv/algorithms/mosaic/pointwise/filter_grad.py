@@ -108,7 +108,8 @@ def pointwise_filter_grad(
             fetch(turn + tiling.stages)
 
         for total, (i, j) in zip(totals, pairs):
-            shares[lane, pl.ds(lefts["x"] + i * PANEL, PANEL), pl.ds(lefts["dy"] + j * PANEL, PANEL)] = total[...]
+            part = pl.ds(lefts["x"] + i * PANEL, PANEL), pl.ds(lefts["dy"] + j * PANEL, PANEL)
+            panels.store(shares.at[lane, *part], total[...])
 
     pl.loop(0, tiling.stages)(fetch)
     pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, PANEL), jnp.float32)] * len(pairs))

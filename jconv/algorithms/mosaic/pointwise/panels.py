@@ -41,6 +41,14 @@ def read(panel: Ref) -> jax.Array:
     return plgpu.load(panel, *compat.WHOLE_LOAD, layout=LAYOUT)
 
 
+def store(gmem: Ref, value: jax.Array) -> None:
+    """Straight from registers, for the little that a block leaves at its end."""
+    if compat.STORES_MUST_FILL_LINES:
+        plgpu.store(gmem, value, optimized=False)  # type: ignore[attr-defined, unused-ignore]
+    else:
+        gmem[...] = value
+
+
 def spread(vectors: Mapping[str, Ref], left: Index, shape: tuple[int, ...]) -> dict[tuple[str, int], jax.Array]:
     """A panel's share of vectors with one number for each channel, as `Steps` takes them. They stay in the L1 cache."""
 

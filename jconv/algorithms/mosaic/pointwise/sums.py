@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jconv.algorithms.mosaic.activations import masked
+from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.panels import LAYOUT, Index, Ref
 from jconv.algorithms.mosaic.pointwise.tiling import ROWS
 
@@ -31,7 +32,7 @@ def store(shares: jax.Array, gmem: Ref, row: Index, left: Index) -> None:
     width = shares.shape[1]
     lower = plgpu.broadcasted_iota(jnp.int32, shares.shape, 0, layout=LAYOUT) & 8
     for half in (0, 1):
-        gmem[row, pl.ds(left + half * width, width)] = masked(lower == 8 * half, shares).sum(0)
+        panels.store(gmem.at[row, pl.ds(left + half * width, width)], masked(lower == 8 * half, shares).sum(0))
 
 
 def _upper_and_lower(terms: jax.Array, interpret: bool) -> tuple[jax.Array, ...]:

@@ -91,7 +91,7 @@ class Consumer(_Warpgroup):
         shares = [{name: sums.zeros(tiling.out_panel) for name in tiling.arrays.totals} for _ in starts]
         shares = lax.fori_loop(jnp.int32(0), self.turns, functools.partial(self.turn, dw), shares)
         if dw is not None:
-            self.gmem["dw"][row, self.tile] = dw[...]
+            panels.store(self.gmem["dw"].at[row, self.tile], dw[...])
         if tiling.arrays.totals:
             pl.when(self.index == 1)(lambda: plgpu.barrier_wait(self.barriers["summed"]))
             for start, of_a_panel in zip(starts, shares):
