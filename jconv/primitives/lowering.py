@@ -46,7 +46,7 @@ def _lower(
         # It will be compiled for a card that is here, on which the target's kernels would fail.
         here = dataclasses.replace(request.options, target=None)
         return _lower(primitive, platform, ctx, *operands, **params | {"options": here})
-    launch = functools.partial(stored.run, for_export=for_export)
+    launch = functools.partial(stored.run, program=module.module, for_export=for_export)
     program = sharding.on_shards(plan, launch, request.placement, spec, count)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:

@@ -7,7 +7,9 @@ cores compile it while the rest is lowered, because compiling them is most of a 
 import concurrent.futures
 import contextlib
 import importlib
+import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,10 +32,12 @@ _call_p = Primitive("jconv_stored_kernel")  # It exists only inside a lowering r
 _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, module, results: results)
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jconv_compiler")  # They keep up with one thread that lowers.
+_FEW = 4  # A program of no more kernels would be compiled before they were, and each twice.
+_COUNTS: weakref.WeakKeyDictionary[ir.Module, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Array]:
-    """`kernel.run(*operands)`, while a program is lowered. A cold start gives the same program as a warm one."""
+def run(kernel: Kernel, *operands: jax.Array, program: ir.Module, for_export: bool) -> list[jax.Array]:
+    """`kernel.run(*operands)`, while `program` is lowered. A cold start gives the same program as a warm one."""
     device = kernel.problem.device
     if not kernel.traits.opaque or kernel.problem.interpret or device.platform != "cuda":
         return kernel.run(*operands)
@@ -45,6 +49,7 @@ def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Arra
     # Importing it tells XLA where the kernels' runtime is, and defines the settings below.
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    lowered_before = _COUNTS.setdefault(program, itertools.count())
 
     def lower() -> Any:
         card = None if all_hopper else compat.abstract_card(device.compute_capability or HOPPER, device.cores)
@@ -56,7 +61,7 @@ def run(kernel: Kernel, *operands: jax.Array, for_export: bool) -> list[jax.Arra
             else:
                 lowered = jitted.trace(*types).lower(lowering_platforms=("cuda",))
                 text, results = lowered.as_text(), lowered.out_info
-                if list(cards) == [device]:
+                if list(cards) == [device] and next(lowered_before) >= _FEW:
                     _COMPILERS.submit(_compile_ahead, text, cards[device])
         return text, [(out.shape, out.dtype.name) for out in results]
 

@@ -27,7 +27,8 @@ class NamedTest(parameterized.TestCase):
         np.testing.assert_array_less(np.abs(slope - want), 1e-4 * special.ndtr(x) + 2e-9)
 
     def test_half_gelu_at_the_ends(self):
-        value, slope = value_and_slope("gelu", [np.nan, np.inf, 3e38, 14, 0, -14, -3e38])
+        ends = [np.nan, np.inf, 3e38, 14, 0, -15, -3e38]  # At -14 the slope is subnormal, which a GPU keeps.
+        value, slope = value_and_slope("gelu", ends)
         np.testing.assert_array_equal(value, np.float32([np.nan, np.inf, 3e38, 14, 0, 0, 0]))
         np.testing.assert_array_equal(slope, [np.nan, 1, 1, 1, 0.5, 0, 0])
 

@@ -60,12 +60,12 @@ def unfused(case, arrays, input_activation=None, activation=None, moments=False)
 
 def outputs_and_gradients(layer, case, arrays, **steps):
     @jax.jit
-    def both(arrays):
+    def both(arrays, dy):  # As a constant, `dy` would have XLA fold the reference's shifts for minutes.
         (y, *moments), pull_back = jax.vjp(lambda arrays: layer(case, arrays, **steps), arrays)
-        dy = (1 + random(y.shape, seed=2)).astype(case.dtype).astype(y.dtype)  # With a mean, the sums do not cancel.
-        return {"y": y, "moments": moments} | pull_back([dy, *map(jnp.zeros_like, moments)])[0]
+        return {"y": y, "moments": moments} | pull_back([dy.astype(y.dtype), *map(jnp.zeros_like, moments)])[0]
 
-    return both(arrays)
+    y = jax.eval_shape(lambda x, w: jconv.conv(x, w, **case.keywords), arrays["x"], arrays["w"])
+    return both(arrays, (1 + random(y.shape, seed=2)).astype(case.dtype))  # With a mean, the sums do not cancel.
 
 
 def random_fusion(case, seed):

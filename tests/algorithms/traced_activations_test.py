@@ -42,7 +42,8 @@ two_results.defjvp(lambda primals, tangents: (two_results(*primals), (*tangents,
 
 STOCK = ["leaky_relu", "elu", "celu", "selu", "mish", "softplus", "log_sigmoid", "tanh", "hard_tanh", "hard_sigmoid"]
 STOCK += ["soft_sign", "squareplus"] * (jax.__version_info__ < (0, 12))  # Later, their rules have several results.
-FUNCTIONS = {name: getattr(nn, name) for name in STOCK} | {
+# Far below zero, `squareplus` is the difference of two large terms, which float32 cannot give to its last digits.
+FUNCTIONS = {name: getattr(nn, name) for name in STOCK if name != "squareplus"} | {
     "maximum": lambda x: jnp.maximum(x, 0),
     "clip": lambda x: jnp.clip(x, -1, 6),
     "clamp": lambda x: lax.clamp(x.dtype.type(-1), x, x.dtype.type(3)),
@@ -200,7 +201,7 @@ class KernelTest(ConvTestCase):
 
     @parameterized.product(algorithm=list(LAYERS), name=STOCK if ON_GPU else ["leaky_relu"])
     def test_at_both_ends_of_a_layer(self, algorithm, name):
-        self.check(algorithm, FUNCTIONS[name], nn.mish, arrays_of(algorithm))
+        self.check(algorithm, getattr(nn, name), nn.mish, arrays_of(algorithm))
 
     @parameterized.parameters(*LAYERS)
     def test_what_it_makes_of_the_zeros_beyond_an_edge_stays_out(self, algorithm):

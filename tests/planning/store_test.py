@@ -80,18 +80,21 @@ class StoreTest(parameterized.TestCase):
             text = layer.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
         self.assertRegex(text, r"call @stored_kernel\w*\(.*tensor<2x6x128xf32>")
 
-    def test_a_new_kernel_is_compiled_ahead_as_the_program_holds_it(self):
+    def test_a_large_programs_new_kernels_are_compiled_ahead_as_it_holds_them(self):
         case, card = cases.depthwise((4, 6, 128), (2,)), mock.Mock(id=0)
         layer = lambda x, w: jconv.conv(x, w, **case.keywords, algorithm="pallas_rows")
+        layers = lambda x, w: layer(layer(x, w), w)
         with (
             mock.patch.object(Device, "local", return_value={Device("cuda", "NVIDIA H100", (9, 0), 132): card}),
             mock.patch.object(stored._COMPILERS, "submit", operator.call),
+            mock.patch.object(stored, "_FEW", 1),
         ):
-            texts = [lowered_for_cuda(functools.partial(layer), *case.operands()) for _ in range(2)]
+            cold, warm = (lowered_for_cuda(functools.partial(layers), *case.operands()) for _ in range(2))
         (ahead,) = card.client.compile_and_load.call_args_list
-        hashes = [re.findall(r'kernel_hash = "(.*?)", ', text) for text in (ahead.args[0], *texts)]
-        self.assertLen(hashes[0], 1)
-        self.assertEqual(hashes, hashes[:1] * 3)
+        hashes = lambda text: re.findall(r'kernel_hash = "(.*?)", ', text)
+        self.assertLen(hashes(cold), 2)
+        self.assertEqual(hashes(warm), hashes(cold))
+        self.assertEqual(hashes(ahead.args[0]), hashes(cold)[1:])
 
     def test_the_first_writer_wins(self):
         slower = lambda: [store.remembered(1, self.derive), "and more"]
