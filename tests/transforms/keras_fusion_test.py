@@ -170,6 +170,17 @@ class BlockTest(KerasCase):
         step = training_step(model, jax.ShapeDtypeStruct((2, 8, 8, 4), jnp.float32))
         self.assertEqual(fused(*step), [f"input_scale input_bias {activation} conv moments"])
 
+    @parameterized.parameters(*POLICIES[:2])
+    def test_a_residual_that_only_a_layer_norm_reads_is_fused(self, policy):
+        self.use(policy)
+        x = keras.Input((3136, 96))
+        stream = keras.layers.Dense(96)(x)
+        y = stream + keras.layers.Dense(96)(keras.layers.Dense(384, "gelu")(stream))
+        model = precision.keras.autocast(keras.Model(x, keras.layers.Dense(8)(keras.layers.LayerNormalization()(y))))
+        self.enterContext(jconv.options(target="sm_90"))
+        step = training_step(model, jax.ShapeDtypeStruct((128, 3136, 96), jnp.float32))
+        self.assertIn("input_bias gelu conv bias residual", fused(*step))
+
 
 @pytest.mark.long
 class KernelTest(FusionTestCase):
@@ -222,6 +233,8 @@ class ApplicationsTest(KerasCase):
         self.assertEqual(of("pallas_rows", layers), of("pallas_rows", twins))
         self.assertEqual(misses, twins_misses)
         self.assertNotEmpty(of("pallas_rows", layers))
+        if names[0] == "ConvNeXtTiny":
+            self.assertEqual(*([row[3] for row in of("pallas_pointwise", rows)] for rows in (layers, twins)))
         # Their steps differ, by Keras's stochastic depth and its order in a norm, and so may a close decision.
         ours, theirs = ({(op, *layer) for op, layer, *_ in of("pallas_pointwise", rows)} for rows in (layers, twins))
         self.assertContainsSubset({row for row in theirs if "x7x7x" not in row[1]}, ours)

@@ -91,7 +91,8 @@ def _is_a_stream(graph: Graph, run: list[Step], layer: Layer) -> bool:
     has_a_sum = layer.work.spec.is_dense and any(step.kind == "residual" for step in run)
     value = run[-1].result
     is_activated = any(step.source is value for step in steps.activations(graph, value))
-    return has_a_sum and not is_activated and len(graph.users[value]) > 1
+    widened = (out for op in graph.users[value] for out in op.outputs if graph.before_widening(out) is value)
+    return has_a_sum and not is_activated and any(len(graph.users[each]) > 1 for each in (value, *widened))
 
 
 def _must_be_written(graph: Graph, value: Value) -> bool:
