@@ -12,6 +12,9 @@ from jconv.ir.interpreter import Interpreter, Rule
 from jconv.ir.program import Op
 from jconv.ops import lax_conv
 
+# Attention counts as a convolution too: policies save both, unless they save only products without batch axes.
+_PRODUCTS = (*primitives.PRIMITIVES.values(), primitives.fused_p, primitives.attention.attention_p)
+
 
 def _route(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return [lax_conv.route(args[0], args[1], op.params)]
@@ -29,8 +32,7 @@ def knowing_our_convolutions(policy: Callable[..., Any]) -> Callable[..., Any]:
     """Makes policies such as `dots_saveable` treat jconv's primitives as the lax convolution that they replace."""
 
     def translated(primitive: Any, *avals: Any, **params: Any) -> Any:
-        ours = primitive in primitives.PRIMITIVES.values() or primitive is primitives.fused_p
-        return policy(lax.conv_general_dilated_p if ours else primitive, *avals, **params)
+        return policy(lax.conv_general_dilated_p if primitive in _PRODUCTS else primitive, *avals, **params)
 
     return translated
 

@@ -44,13 +44,15 @@ def network(**keywords):
     return lambda x: model.apply(variables, x), x
 
 
-class OnnxTest(absltest.TestCase):
+class OnnxTest(parameterized.TestCase):
     @pytest.mark.every_jax
-    def test_a_frozen_network_gives_the_same_result_in_onnx_runtime(self):
+    @parameterized.parameters("2, ...", "batch, ...")
+    def test_a_frozen_network_gives_the_same_result_in_onnx_runtime(self, sizes):
         jax2onnx, onnxruntime, onnx = map(libraries.require, ("jax2onnx", "onnxruntime", "onnx"))
         f, x = network()
-        frozen = jconv.freeze(precision.autocast(f), x)
-        model = jax2onnx.to_onnx(jconv.to_lax(frozen), [jax.ShapeDtypeStruct(x.shape, x.dtype)])
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes, like=x.shape), x.dtype)
+        frozen = jconv.freeze(precision.autocast(f), shape)
+        model = jax2onnx.to_onnx(jconv.to_lax(frozen), [shape])
         filters = [weights for weights in model.graph.initializer if list(weights.dims).count(3) >= 2]
         self.assertEqual([weights.data_type for weights in filters], [onnx.TensorProto.FLOAT16] * 2)
         session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
@@ -128,6 +130,12 @@ class ToLaxTest(FusionTestCase):
         f, a = jax.checkpoint(lambda x, w: jnp.sin(jconv.conv(x, w)).sum(), policy=policy), operands()
         names = [op.name for op in walk(jax.value_and_grad(f), a["x"], a["v"])]
         self.assertEqual(names.count("jconv_forward"), forward_passes)
+
+    def test_products_saveable_saves_attention(self):
+        attend = precision.autocast(lambda q: jnp.sin(jax.nn.dot_product_attention(q, q, q)).sum())
+        with jconv.options(target="sm_90"), jax.default_matmul_precision("default"):
+            f = jax.value_and_grad(jax.checkpoint(attend, policy=jconv.products_saveable))
+            self.assertEqual([op.name for op in walk(f, normal(0, 1, 32, 2, 8))].count("jconv_attention"), 1)
 
 
 if __name__ == "__main__":
