@@ -232,7 +232,22 @@ def _opened(f: Any) -> Any:
         return _Bound(_opened(f.func), f.args, f.keywords)
     if (inspect.ismethod(f) and _is_nnx(f.__self__)) or keras_state.is_stateful_method(f):
         return _Bound(f.__func__, (f.__self__,), {})
-    return f
+    # `functools.wraps` copies the mark to others' wrappers. Those may cache a trace, as `jax.checkpoint` does.
+    inner = vars(f).get("_rewrites") if inspect.isfunction(f) else None
+    if inner is None or inner is not getattr(f, "__wrapped__", None):
+        return f
+    holders = list(filter(keras_state.holds_variables, jax.tree.leaves(_opened(inner))))
+    return _Wrapping(f, holders) if holders else f
+
+
+class _Wrapping(NamedTuple):
+    """Such as `autocast(model)`. It finds the model's variables in the scope of the call around it."""
+
+    f: Any
+    holders: list[Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.f(*args, **kwargs)
 
 
 class _Bound(NamedTuple):

@@ -64,6 +64,7 @@ def rewritten(f: F, run: Run) -> F:
         finally:
             del loan.call
 
+    vars(wrapper)["_rewrites"] = f
     return wrapper  # type: ignore[return-value]
 
 

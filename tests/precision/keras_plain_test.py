@@ -1,5 +1,7 @@
 """Keras models and layers as arguments of plain `autocast`, `freeze` and `explain`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ class PlainTest(Case):
         calls = [
             (precision.autocast(model), ROWS),
             (precision.autocast(model.call), ROWS),
+            (jconv.to_lax(precision.autocast(model)), ROWS),
             (precision.autocast(lambda model, x: model(x)), model, ROWS),
             (precision.autocast(model.stateless_call), model.trainable_variables, [], ROWS),
         ]
@@ -24,6 +27,10 @@ class PlainTest(Case):
             model.set_weights([w := np.asarray(seeded(seed)((4, 2))), b := np.full(2, seed / 4)])
             for fast, *args in calls:
                 assert_close(jax.tree.leaves(fast(*args))[0], ROWS @ w + b, 2e-3)
+
+    def test_a_wrapper_that_caches_its_trace_can_be_wrapped_twice(self):
+        remat = jax.checkpoint(precision.autocast(telltale()))
+        self.assertEqual([wrap(remat)(ODD)[0, 0] for wrap in (jconv.accelerate, jconv.to_lax)], [2048, 2048])
 
     def test_new_weights_are_not_traced_anew(self):
         model, traces = dense(), []
@@ -71,10 +78,14 @@ class PlainTest(Case):
         frozen = jconv.freeze(precision.autocast(model := telltale()), ODD)
         model.set_weights([np.zeros((2, 2))])
         self.assertEqual((frozen(ODD)[0, 0], frozen(ODD[:2])[0, 0]), (2048, 2048))
+        self.assertEqual(jconv.to_lax(frozen)(ODD[:3])[0, 0], 2048)
 
-    def test_layers_are_named(self):
-        rows = jconv.explain(precision.autocast(network()), X)
+    def test_explain_names_the_layers_and_changes_no_variable(self):
+        model = network()
+        before = [variable.numpy() for variable in model.variables]
+        rows = jconv.explain(functools.partial(precision.autocast(model), training=True), X)
         self.assertEqual([row.name for row in rows], ["net/stem", "net/mix"])
+        jax.tree.map(np.testing.assert_array_equal, [variable.numpy() for variable in model.variables], before)
 
     def test_errors(self):
         unbuilt, metric = layers.Dense(2, kernel_initializer="ones"), keras.metrics.Mean()
