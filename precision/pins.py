@@ -46,7 +46,9 @@ class Pins:
         """A pin that holds `op` alone. Counting uses is the last resort, since any edit of the model may change it."""
         line, scope = os.path.basename(op.source) if op.frames else "*", "/".join(op.scopes)
         parameters = (self._paths[value] for value in op.inputs if value in self._paths)
-        candidates = [line, f"{line}:{op.name}", *([scope, f"{scope}:{op.name}"] if scope else [])]
+        # A library's line, which is all that a Keras model may have, moves with its version.
+        places = [line, scope] if any(frame.is_user for frame in op.frames) else [scope, line]
+        candidates = [pin for place in places if place for pin in (place, f"{place}:{op.name}")]
         for pin in itertools.chain(candidates, reversed(list(parameters))):
             if pin and self.matches(pin) == [op]:
                 return pin

@@ -140,17 +140,19 @@ class Blame:
     def _describe(self) -> Iterator[Fault]:
         switches, checked = self._simulation.switches, self._reference.checked
         needed = self.needed() if self._culprits else []
-        lines: dict[tuple[Effect, Phase, str, bool], list[Op]] = {}
+        lines: dict[tuple[Effect, Phase, str, str | None, bool], list[Op]] = {}
         for row, effect in sorted(self._culprits, key=lambda found: (switches[found.row].phase != "forward", found)):
             site, phase, source = switches[row]
             # A cast that was moved ahead of a reshape belongs to the product behind it.
             if site in needed or site.name not in self._policy.clear or phase == "backward":
-                lines.setdefault((effect, phase, source, site in self._by_hand), []).append(site)
+                # One line of a library serves all its layers, and a pin of it would hold them all.
+                layer = None if any(frame.is_user for frame in site.frames) else checked.layers[site]
+                lines.setdefault((effect, phase, source, layer, site in self._by_hand), []).append(site)
 
         def holder(site: Op) -> Op:
             return site if site in needed else next((op for op in needed if site not in self._live([op])), site)
 
-        for (effect, phase, source, by_hand), sites in lines.items():
+        for (effect, phase, source, _, by_hand), sites in lines.items():
             pin = None if by_hand else checked.pins.covering(list(map(holder, sites)))
             made = (op for op in self._simulation.rows if self._simulation.sites[op] is sites[0])
             dtype = next(half for op in made for half in halves_used(op))

@@ -8,8 +8,8 @@ except ImportError as error:
         "pip install keras, and set KERAS_BACKEND=jax"
     ) from error
 
-from precision.keras.checking import verify
+from precision.keras.checking import search, verify
 from precision.keras.monitor import Monitor
 from precision.keras.training import autocast
 
-__all__ = ["Monitor", "autocast", "verify"]
+__all__ = ["Monitor", "autocast", "search", "verify"]

@@ -1,5 +1,6 @@
-"""`verify` for a Keras model and its compiled loss."""
+"""`verify` and `search` for a Keras model and its compiled loss."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ import jax
 import keras
 
 from precision.cast.autocast import full_precision
+from precision.check import search as searching
 from precision.check import verify as checking
 from precision.check.report import Report
 from precision.keras.training import check_model, own_dtype, policy_of
+from precision.policy import Policy
 
 
 def verify(
@@ -40,11 +43,37 @@ def verify(
       True
     """
     f, args, keywords = Check.of(model, x, y, sample_weight, training, verify_keywords)
-    return checking.verify(f, *args, **keywords)
+    report = checking.verify(f, *args, **keywords)
+    notes = tuple(note.replace("precision.search", "precision.keras.search") for note in report._findings.notes)
+    return dataclasses.replace(report, _findings=dataclasses.replace(report._findings, notes=notes))
+
+
+def search(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    training: bool | None = None,
+    **search_keywords: Any,
+) -> Policy:
+    """A policy for `precision.keras.autocast` under which `precision.keras.verify` passes with the same arguments.
+
+    `search_keywords` are for `precision.search`. The model does not change.
+
+    Examples:
+      >>> import keras
+      >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones")])
+      >>> policy = precision.keras.search(model, jnp.ones((4, 2)), progress=False)
+      >>> precision.keras.autocast(model, policy) is model
+      True
+    """
+    f, args, keywords = Check.of(model, x, y, sample_weight, training, search_keywords)
+    return searching.search(f, *args, **keywords)
 
 
 class Check(NamedTuple):
-    """What `precision.verify` or `precision.Monitor` is given."""
+    """What `precision.verify`, `search` or `Monitor` is given."""
 
     f: Callable[..., Any]
     args: tuple[Any, ...]
@@ -61,8 +90,12 @@ class Check(NamedTuple):
         f = functools.partial(
             _outputs if y is None else _loss, training=y is not None if training is None else training
         )
-        with keras.StatelessScope():  # A model and its loss are built by their first call.
-            jax.eval_shape(functools.partial(f, model), *batch)
+        # A model and its loss are built by their first call. A regulariser needs its weight in the scope.
+        with keras.StatelessScope():
+            jax.eval_shape(functools.partial(_outputs, model, **f.keywords), batch[0])
+        if y is not None:
+            with keras.StatelessScope([(weight, weight) for weight in model.weights], collect_losses=True):
+                jax.eval_shape(functools.partial(f, model), *batch)
         keywords = {"argnums": None if y is None or not model.trainable_variables else 0} | keywords
         if keywords.get("policy") is None:
             keywords["policy"] = policy_of(model)

@@ -6,7 +6,6 @@ that is replaced, on the instance: the class, the config and the saved file stay
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +16,7 @@ from jax.typing import DTypeLike
 from jconv import errors
 from jconv.ir import keras_state, retracing
 from precision.cast import autocast as casting
+from precision.keras import scaling
 from precision.policy import Policy, resolve
 
 M = TypeVar("M")
@@ -93,8 +93,23 @@ class _StatelessCall:
         given = trainable_variables, non_trainable_variables
         if not self._model.built or list(map(len, own)) != list(map(len, given)):
             return type(self._model).stateless_call(self._model, *given, *args, **kwargs)  # It has errors for these.
-        with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]):
-            return self._cast(own, *args, **kwargs)
+        with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]) as scope:
+            outputs, others, *losses = self._cast(own, *args, **kwargs)
+        if self.policy.dtype == jnp.float16:
+            others = _without_overflows(self._model, others, scope)
+        return outputs, others, *losses
+
+
+def _without_overflows(model: Any, new: list[Any], scope: Any) -> list[Any]:
+    """The optimiser skips a step that overflows, but its NaN would stay in the batch norms' statistics for good."""
+    norms = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization))
+    statistics = {id(variable) for norm in norms if norm.trainable for variable in norm.non_trainable_variables}
+    return [
+        jnp.where(jnp.isfinite(value), value, scope.get_current_value(variable))
+        if id(variable) in statistics
+        else value
+        for variable, value in zip(model.non_trainable_variables, new)
+    ]
 
 
 def _install(model: Any, policy: Policy) -> None:
@@ -102,67 +117,25 @@ def _install(model: Any, policy: Policy) -> None:
     model.train_function = model.test_function = model.predict_function = None
     own_compile = type(model).compile.__get__(model)
 
-    def scale_loss() -> None:
-        if policy.dtype == jnp.float16:
-            _wrap_optimizer(model)
-
     @functools.wraps(own_compile)
     def compile(*args: Any, **kwargs: Any) -> Any:
         result = own_compile(*args, **kwargs)
         call.forget()
         given = inspect.signature(own_compile).bind(*args, **kwargs).arguments | kwargs
-        if given.get("auto_scale_loss", True):
-            scale_loss()
+        if policy.dtype == jnp.float16 and given.get("auto_scale_loss", True):
+            scaling.wrap_optimizer(model)
         return result
 
-    model.compile = compile
-    scale_loss()
-    if type(model).train_step is not keras.Model.train_step:
-        model.train_step = _checked_train_step(model, call)
-
-
-def _wrap_optimizer(model: Any) -> None:
-    optimizer = getattr(model, "optimizer", None)
-    if not isinstance(optimizer, keras.Optimizer) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return
-    model.optimizer = keras.optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
-    if optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-    if hasattr(model, "_compile_config"):  # Loading compiles from this, and must find the variables that were saved.
-        model._compile_config.config["optimizer"] = model.optimizer
-
-
-def _checked_train_step(model: Any, call: _StatelessCall) -> Callable[..., Any]:
-    """The user's own step. If it did not scale the loss, the wrapper would still divide its gradients by the scale."""
+    checked_step = scaling.checked_train_step(model)
 
     def train_step(*args: Any, **kwargs: Any) -> Any:
-        optimizer, used = model.optimizer, set()
-        is_wrapped = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        watched = ("scale_loss", "stateless_apply") if is_wrapped else ()
-
-        def watching(name: str, *args: Any, **kwargs: Any) -> Any:
-            used.add(name)
-            return getattr(type(optimizer), name)(optimizer, *args, **kwargs)
-
-        call.was_called = False
-        for name in watched:
-            vars(optimizer)[name] = functools.partial(watching, name)
-        try:
-            result = type(model).train_step(model, *args, **kwargs)
-        finally:
-            for name in watched:
-                del vars(optimizer)[name]
-        owner = f"{type(model).__name__}.train_step"
-        if used == {"stateless_apply"}:
-            raise ValueError(
-                f"{owner} does not scale its loss, so its gradients would be far too small. Call "
-                "self.optimizer.scale_loss(loss) under a StatelessScope of the optimiser's variables, or use bfloat16"
-            )
+        result = checked_step(*args, **kwargs)
         if not call.was_called:
             errors.warn(
-                f"{owner} does not call self.stateless_call, so autocast does not reach it; "
+                f"{type(model).__name__}.train_step does not call self.stateless_call, so autocast does not reach it; "
                 "call precision.keras.autocast on the models that it does call"
             )
         return result
 
-    return train_step
+    model.compile, model.train_step = compile, train_step
+    (scaling.wrap_optimizer if policy.dtype == jnp.float16 else scaling.unwrap_optimizer)(model)

@@ -27,6 +27,24 @@ class VerifyTest(Case):
             self.assertEqual([(fault.kind, fault.layer) for fault in report.faults], [("overflow", "net/head")])
         self.assertTrue(precision.keras.verify(precision.keras.autocast(model, dtype="bfloat16"), ODD).ok)
 
+    def test_regularisers_and_added_losses_are_part_of_the_loss(self):
+        """Only the activity's penalty reads the output, so only with it can that overflow be seen."""
+        model = dense(kernel_regularizer="l2", activity_regularizer="l1")
+        model.compile("sgd", lambda y, _: 0 * y)
+        self.assertTrue(precision.keras.verify(model, ROWS, Y).ok)
+        self.assertEqual(precision.keras.verify(model, 1e6 * ROWS, Y).faults[0].kind, "overflow")
+
+    def test_each_faulty_layer_gets_a_pin_of_its_own_that_holds_in_predict(self):
+        x = keras.Input((2,))
+        heads = [layers.Dense(2, use_bias=False, kernel_initializer="zeros", name=name)(x) for name in "abc"]
+        model = keras.Model(x, heads, name="net")
+        model.set_weights([gain * np.eye(2) for gain in (100, 1, 100)])
+        report = precision.keras.verify(model, ODD)
+        self.assertCountEqual([fault.pin for fault in report.faults], ["net/a", "net/c"])
+        self.assertIn("precision.keras.search", str(report))
+        precision.keras.autocast(model, precision.keras.search(model, ODD, progress=False))
+        self.assertEqual([y[0, 0] for y in model.predict(ODD, **QUIET)], [204900, 2048, 204900])
+
     @pytest.mark.long
     def test_a_network_passes_and_does_not_change(self):
         model = precision.keras.autocast(network())

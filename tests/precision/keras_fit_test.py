@@ -69,6 +69,12 @@ class FitTest(Case):
         self.assertFalse(changes(model, lambda: model.train_on_batch(1e6 * x, y))[0].any())
         self.assertEqual(model.optimizer.dynamic_scale.numpy(), 2**14)
 
+    def test_a_step_that_overflows_leaves_the_statistics_alone(self):
+        model = precision.keras.autocast(keras.Sequential([keras.Input((4,)), dense(), layers.BatchNormalization()]))
+        model.compile("sgd", "mse")
+        for move in changes(model, lambda: model.train_on_batch(1e6 * ROWS, Y)):
+            np.testing.assert_array_equal(move, 0)
+
     def test_where_the_optimiser_is_left_alone(self):
         for choice, keywords in (dict(dtype="bfloat16"), {}), ({}, dict(auto_scale_loss=False)):
             model = precision.keras.autocast(dense(), **choice)
@@ -76,7 +82,8 @@ class FitTest(Case):
             self.assertIsInstance(model.optimizer, keras.optimizers.SGD)
         model = dense()
         model.compile(own := keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=4), "mse")
-        self.assertIs(precision.keras.autocast(precision.keras.autocast(model)).optimizer, own)
+        for dtype in "float16", "bfloat16":
+            self.assertIs(precision.keras.autocast(model, dtype=dtype).optimizer, own)
 
     def test_the_dtype_follows_the_models_own_and_the_last_call(self):
         model = dense()
@@ -141,6 +148,31 @@ class FitTest(Case):
             model.train_on_batch(ROWS, Y)
         model.compile(keras.optimizers.SGD(1.0), "mse", auto_scale_loss=False)
         assert_close(changes(model, lambda: model.train_on_batch(ROWS, Y))[0][:, 0], -ROWS.sum(0), 2e-3)
+
+    def test_a_loss_of_the_users_must_be_scaled_too_or_run_in_bfloat16(self):
+        class Unscaled(keras.Sequential):
+            def compute_loss_and_updates(self, weights, others, metrics, x, *_, **__):
+                y, others = self.stateless_call(weights, others, x)
+                return y.sum(), (y.sum(), y, others, metrics)
+
+        model = precision.keras.autocast(Unscaled(dense().layers))
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        with self.assertRaisesRegex(ValueError, "does not scale its loss.*or use bfloat16"):
+            model.train_on_batch(ROWS, Y)
+        precision.keras.autocast(model, dtype="bfloat16")
+        assert_close(changes(model, lambda: model.train_on_batch(ROWS, Y))[0][:, 0], -ROWS.sum(0), 2e-2)
+
+    def test_a_step_that_passes_the_model_and_its_optimiser_by_gets_warnings(self):
+        class Aside(keras.Sequential):
+            def train_step(self, state, data):
+                return {}, state
+
+        model = precision.keras.autocast(Aside(dense().layers))
+        model.compile("sgd", "mse")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model.train_on_batch(ROWS, Y)
+        for part in "nothing scales its loss", "autocast does not reach it":
+            self.assertIn(part, " ".join(str(each.message) for each in caught))
 
     def test_errors(self):
         with self.assertRaisesRegex(TypeError, "must be a keras.Model, but is a Dense"):
@@ -222,6 +254,7 @@ class PageTest(Case):
         page = run_page("docs/keras.md")
         self.assertTrue(page["report"].ok)
         self.assertIn("headroom", page["history"].history)
+        self.assertIn(("input_scale", "input_bias", "silu", "conv"), [row.fused for row in page["rows"]])
 
 
 if __name__ == "__main__":
