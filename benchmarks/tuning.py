@@ -27,7 +27,6 @@ from jconv.ir.program import Program
 from jconv.planning import candidates, planner
 from jconv.primitives.requests import requests
 from jconv.reports import sites
-from jconv.reports.explain import in_brief
 
 MODEL = flags.DEFINE_enum("model", "convnext_t", list(models.MODELS), "The network to tune.")
 TUNING = flags.DEFINE_enum("tuning", "profile", ["profile", "exhaustive"], "How many candidates to measure.")
@@ -92,7 +91,7 @@ def main(_: Sequence[str]) -> int:
                 pair = [pool.submit(lowered(eqn, mode).compile) for mode in ("heuristic", "cached")]
             before, after = times_us(eqn, [future.result() for future in pair])
             op = eqn.primitive.name.removeprefix("jconv_")
-            say(f"| {in_brief(eqn.params['spec'])} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
+            say(f"| {eqn.params['spec'].brief} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
             slower += after > before * (1 + NOISE)
     say(f"\n{slower} of {len(eqns)} got slower by more than {NOISE:.0%}.")
     return min(slower, 1)

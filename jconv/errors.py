@@ -56,3 +56,8 @@ def gist(error: Exception) -> str:
 def by(sizes: Iterable[object]) -> str:
     """Spatial sizes as people write them: 7x7."""
     return "x".join(map(str, sizes))
+
+
+def in_brief(dtype: np.dtype) -> str:
+    """As in "bf16"."""
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")

@@ -125,3 +125,8 @@ def _parsed(formula: Formula) -> Function:
         return Function(inputs, tuple((op(name), tuple(operands)) for name, operands in lines), result)
 
     return function(*json.loads(formula.partition(" ")[2]))
+
+
+def labels(activation: str | None) -> list[str]:
+    """An activation as a list of steps, in a user's words."""
+    return [activation.label if isinstance(activation, Formula) else activation] if activation else []

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jconv.errors import by
+from jconv.errors import by, in_brief
 from jconv.layout import Layout, Role
 
 Pass = Literal["forward", "input_grad", "filter_grad"]
@@ -159,6 +159,14 @@ class ConvSpec:
             high = least if jax.export.is_symbolic_dim(least) else min(max(low, least), least + s - 1)
             padding.append((low, high))
         return self.replace(padding=tuple(padding))
+
+    @property
+    def brief(self) -> str:
+        """As in "f16 8x56x56x96 dw7x7/2": the input channels last, the taps, and the stride."""
+        kind = "" if self.groups == 1 else "dw" if self.is_depthwise else f"g{self.groups}:"
+        strides = self.stride[:1] if len(set(self.stride)) == 1 else self.stride
+        taps = by(self.taps) + ("" if max(strides) == 1 else f"/{by(strides)}")
+        return f"{in_brief(self.compute_dtype)} {by((self.batch, *self.size, self.in_channels))} {kind}{taps}"
 
     def __repr__(self) -> str:
         parts = [f"{self.compute_dtype.name} x{list(self.x_shape)} w{list(self.w_shape)}"]

@@ -19,9 +19,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
-from jconv import activations
-from jconv.formulas import Formula
+from jconv import activations, formulas
 from jconv.layout import Role
 from jconv.spec import ConvSpec, Pass
 
@@ -104,12 +104,30 @@ class Work:
     def steps(self) -> list[str]:
         """What is computed, in a user's words."""
         given = lambda *names: [name for name in names if name in self.operands or f"d{name}" in self.results]
-        named = lambda name: [name.label if isinstance(name, Formula) else name] if name else []
-        before = [*given("input_scale", "input_bias", "input_residual"), *named(self.input_activation)]
+        before = [*given("input_scale", "input_bias", "input_residual"), *formulas.labels(self.input_activation)]
         before += given("input_factor")
-        after = [*given("bias", "gain", "residual"), *named(self.activation)]
+        after = [*given("bias", "gain", "residual"), *formulas.labels(self.activation)]
         after += ["moments"] * ("sum" in self.results or "dsum" in self.operands)
         return [*before, "conv", *after]
+
+    @property
+    def fused_steps(self) -> tuple[str, ...]:
+        return tuple(self.steps) if self.is_fused else ()
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Its part of the key of a tuning cache's entry."""
+        fusion = dataclasses.asdict(self)
+        convolution = fusion.pop("spec") | {"precision": self.spec.precision.name}
+        return {"convolution": convolution} | ({"fusion": fusion} if self.is_fused else {})
+
+    def role(self, name: str) -> Role:
+        """A vector is whole on each device, as the filter is."""
+        return ROLE_OF.get(name, "w")
+
+    def dtype(self, name: str) -> np.dtype:
+        """That in which it takes an operand."""
+        return self.spec.sum_dtype if name in CHANNELS_OF else self.spec.compute_dtype
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name in ROLE_OF:

@@ -69,7 +69,7 @@ def _described(device: Any) -> Device:
 class Problem:
     """Some work on one device, with the options that an algorithm must honour."""
 
-    work: Work
+    work: Work  # Or, for the algorithms of norms, a `norms.Norm`.
     out_dtypes: tuple[np.dtype, ...]  # Of the result of each of the work's passes.
     device: Device
     half_sums: bool = False  # The user allows sums in the operands' half precision.
@@ -92,6 +92,8 @@ class Problem:
     @property
     def passes(self) -> list["Problem"]:
         """Each of its passes, bare and alone."""
+        if self.is_one_pass:
+            return [self]
         pairs = zip(self.work.passes, self.out_dtypes, strict=True)
         return [self.replace(work=Work.of(self.spec, name), out_dtypes=(dtype,)) for name, dtype in pairs]
 
@@ -143,6 +145,7 @@ class Traits:
     gathers_batch: bool = False  # XLA would partition it by giving every device the whole batch.
     prepares_filter: bool = False  # It turns the filter into something else first, which `freeze` can do once.
     approximate: bool = False  # Its error is not local to an output's window, so it is not picked unasked.
+    is_untried: bool = False  # It has never run on a card, so it is used only by name, and checked first on any.
     why_only_by_name: Callable[[Problem], str | None] = lambda problem: None
     """The reason that it is not picked unasked for a problem that it can run."""
     priority: Callable[[Problem], int] = lambda problem: 0

@@ -49,8 +49,7 @@ class Request:
 
     @property
     def named(self) -> list[str]:
-        """The algorithms that the user named for any of its passes."""
-        return [name for pass_name in self.problem.work.passes if (name := self.options.algorithm_for(pass_name))]
+        return self.options.named_for(self.problem.work)
 
     @property
     def is_measurable(self) -> bool:
@@ -62,7 +61,7 @@ class Request:
 def tilings(name: str, request: Request) -> list[Plan] | str:
     """The plans in which an algorithm takes the work whole, best guess first, or the reason that there is none."""
     problem, limit, obstacle = request.problem, request.options.workspace_limit, request.placement.obstacle
-    algorithm, is_named = algorithms.load(name), name in request.named
+    algorithm, is_named = algorithms.load(name, problem.work), name in request.named
     if not problem.is_one_pass and not algorithm.TRAITS.fuses:
         return "it takes one bare pass at a time"
     if algorithm.TRAITS.opaque and request.options.target == targets.PORTABLE:
@@ -73,7 +72,8 @@ def tilings(name: str, request: Request) -> list[Plan] | str:
         return f"{other!r} was asked for by name"
     if algorithm.TRAITS.approximate and not (is_named or request.options.approximate):
         return "it keeps zeros, signs and causality only roughly; name it, or set options(approximate=True)"
-    if not is_named and (reason := algorithm.TRAITS.why_only_by_name(problem)):
+    untried = "it has not run on any card yet" if algorithm.TRAITS.is_untried else None
+    if not is_named and (reason := untried or algorithm.TRAITS.why_only_by_name(problem)):
         return f"{reason}, so it is used only by name"
     configs = algorithm.configs(problem)
     if obstacle is not None:

@@ -5,6 +5,7 @@ import math
 from jconv import algorithms
 from jconv.algorithms import Problem
 from jconv.algorithms.portable import xla
+from jconv.norms import Norm
 
 # Whatever the rules leave out follows in this order, for when those that they name refuse.
 _FALLBACKS = ("xla", "shifts", "matmul")
@@ -17,6 +18,8 @@ _GPU_HALF_PRODUCTS = (27, 1000)
 
 def ranking(problem: Problem) -> list[str]:
     """Every algorithm, the expected fastest first. The planner takes the first that accepts the problem."""
+    if isinstance(problem.work, Norm):
+        return list(dict.fromkeys([*kernels(problem), *algorithms.NORM_NAMES]))
     preferred = []
     if not problem.spec.replace(batch=1).is_symbolic:
         if problem.interpret or problem.device.compute_capability:  # A card that is unknown may not run kernels.
@@ -28,7 +31,8 @@ def ranking(problem: Problem) -> list[str]:
 
 def kernels(problem: Problem) -> list[str]:
     """Those that expect to beat the portable algorithms."""
-    priorities = {name: algorithms.load(name).TRAITS.priority(problem) for name in algorithms.NAMES}
+    names = algorithms.names_for(problem.work)
+    priorities = {name: algorithms.load(name, problem.work).TRAITS.priority(problem) for name in names}
     return sorted(filter(priorities.get, priorities), key=lambda name: -priorities[name])
 
 

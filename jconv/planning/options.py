@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jconv import algorithms
 from jconv.errors import check_name, dtype_or_none
 from jconv.planning import targets
-from jconv.spec import PASSES, Pass
+from jconv.spec import PASSES
+from jconv.work import Work
 
 AlgorithmLike = str | Mapping[str, str | None] | None
 
@@ -35,8 +36,10 @@ class Options:
     approximate: bool = False
     target: str | None = None
 
-    def algorithm_for(self, pass_name: Pass) -> str | None:
-        return self.algorithm[PASSES.index(pass_name)]
+    def named_for(self, work: Work) -> list[str]:
+        """The algorithms that were named for any of its passes. One for another kind of work leaves it free."""
+        named = (self.algorithm[PASSES.index(pass_name)] for pass_name in work.passes)
+        return [name for name in named if name and name in algorithms.names_for(work)]
 
     def forcing(self, algorithm: AlgorithmLike) -> "Options":
         """These options under a call's `algorithm=`, which overrides them for the passes that it names."""
@@ -83,6 +86,7 @@ def options(
         heuristic. "profile" measures the promising candidates of a convolution that the cache lacks, as it is
         compiled, and "exhaustive" all of them.
       algorithm: a name, or a dict from "forward", "input_grad" and "filter_grad" to names. None lets jconv choose.
+        "pallas_norm" is for norms, and leaves convolutions to jconv.
       deterministic: promise bit-equal reruns.
       workspace_limit: the most scratch memory that one pass may take, in bytes.
       accumulate: float32, or a half dtype to let kernels sum operands of that dtype in it, faster and less exactly.
@@ -151,5 +155,5 @@ def _per_pass(algorithm: AlgorithmLike) -> tuple[str | None, ...]:
     for key, name in by_pass.items():
         check_name("a key of algorithm", key, PASSES)
         if name is not None:
-            check_name("algorithm", name, algorithms.NAMES)
+            check_name("algorithm", name, dict.fromkeys(algorithms.NAMES + algorithms.NORM_NAMES))
     return tuple(by_pass.get(pass_name) for pass_name in PASSES)

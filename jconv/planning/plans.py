@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jconv import algorithms
-from jconv.algorithms import Problem, Traits
+from jconv.algorithms import Algorithm, Problem, Traits
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.work import ROLE_OF, Arrays
 
@@ -26,15 +26,19 @@ class Kernel:
     config: Hashable
 
     @property
+    def module(self) -> Algorithm:
+        return algorithms.load(self.algorithm, self.problem.work)
+
+    @property
     def traits(self) -> Traits:
-        return algorithms.load(self.algorithm).TRAITS
+        return self.module.TRAITS
 
     @property
     def workspace_bytes(self) -> int:
-        return int(algorithms.load(self.algorithm).workspace_bytes(self.problem, self.config))
+        return int(self.module.workspace_bytes(self.problem, self.config))
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(algorithms.load(self.algorithm).run(self.problem, self.config, *operands))
+        return jax.tree.leaves(self.module.run(self.problem, self.config, *operands))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +57,8 @@ class Plan:
         """What other plans must match: XLA's convolution, or for integers on a GPU the matrix product."""
         problem, kernels = problem.replace(deterministic=False), []
         for each in problem.passes:
-            name = "xla" if algorithms.load("xla").why_not(each) is None else "matmul"
-            kernels.append(Kernel(each, name, algorithms.load(name).configs(each)[0]))
+            name = "xla" if algorithms.load("xla", each.work).why_not(each) is None else "matmul"
+            kernels.append(Kernel(each, name, algorithms.load(name, each.work).configs(each)[0]))
         return cls(problem, tuple(kernels))
 
     @property

@@ -2,14 +2,12 @@
 
 `q` is (..., queries, heads, width). `k` and `v` are (..., keys, heads, width), and may have fewer heads, each of which
 serves a run of `q`'s. A bias is (..., heads, queries, keys); its heads and its leading axes may be 1.
-
-Each primitive means exactly its entry in `MEANINGS`, which serves higher derivatives, exports and all other devices.
-The last two also take the first one's results, for cuDNN's sake alone.
+They are a `trio`, whose meaning also serves exports and all other devices.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,12 +20,7 @@ from jax.sharding import PartitionSpec
 from jconv import promotion
 from jconv.algorithms import Device, cudnn_attention
 from jconv.planning import placement
-from jconv.primitives import lowering, sharding
-
-attention_p = Primitive("jconv_attention")  # (*operands) -> y, log_sums
-tangent_p = Primitive("jconv_attention_tangent")  # (*operands, y, log_sums, *tangents) -> dy
-grads_p = Primitive("jconv_attention_grads")  # (*operands, y, log_sums, dy) -> gradients
-# Both count the `moving` operands: 3, or 4 with a bias that is differentiated.
+from jconv.primitives import lowering, sharding, trio
 
 
 def attend(*operands: jax.Array, scale: float) -> jax.Array:
@@ -46,51 +39,17 @@ def _attention(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array, scale
     return [y, lax.stop_gradient(jax.nn.logsumexp(logits(), -1))]
 
 
-def _of_the_moving(operands: Sequence[jax.Array], moving: int, scale: float) -> Callable[..., jax.Array]:
-    return lambda *moved: _attention(*moved, *operands[moving:], scale=scale)[0]
-
-
-def _tangent(*arrays: jax.Array, scale: float, moving: int) -> list[jax.Array]:
-    return [jax.jvp(_of_the_moving(arrays[: -2 - moving], moving, scale), arrays[:moving], arrays[-moving:])[1]]
-
-
-def _grads(*arrays: jax.Array, scale: float, moving: int) -> list[jax.Array]:
-    return list(jax.vjp(_of_the_moving(arrays[:-3], moving, scale), *arrays[:moving])[1](arrays[-1]))
-
-
-MEANINGS: dict[Primitive, Callable[..., list[jax.Array]]] = {
-    primitive: promotion.standard()(meaning)
-    for primitive, meaning in ((attention_p, _attention), (tangent_p, _tangent), (grads_p, _grads))
-}
-
-
 def _attention_type(q: Any, *_: Any, scale: float) -> list[Any]:
     *batch, queries, heads, _width = q.shape
     split = q.sharding.update(spec=PartitionSpec(*q.sharding.spec[: len(batch)]))
     return [q, q.update(shape=(*batch, heads, queries), dtype=jnp.dtype(jnp.float32), sharding=split)]
 
 
-def _attention_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, scale: float) -> Any:
-    y, log_sums = attention_p.bind(*primals, scale=scale)
-    moving = 3 if isinstance(tangents[-1], ad.Zero) else len(tangents)
-    moved = map(ad.instantiate_zeros, tangents[:moving])
-    (dy,) = tangent_p.bind(*primals, y, log_sums, *moved, scale=scale, moving=moving)
-    return [y, log_sums], [dy, ad.Zero(jax.typeof(log_sums).to_tangent_aval())]
+def _count_moving(tangents: Sequence[Any]) -> int:
+    return 4 if len(tangents) == 4 and not isinstance(tangents[-1], ad.Zero) else 3
 
 
-def _meaning_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    meaning = functools.partial(MEANINGS[primitive], **params)
-    return jax.jvp(meaning, list(primals), list(map(ad.instantiate_zeros, tangents)))
-
-
-def _tangent_transpose(cotangents: Sequence[Any], *arrays: Any, scale: float, moving: int) -> list[Any]:
-    known, dy = arrays[:-moving], ad.instantiate_zeros(cotangents[0])
-    grads = grads_p.bind(*known, dy, scale=scale, moving=moving)
-    return [None] * len(known) + [g if ad.is_undefined_primal(a) else None for g, a in zip(grads, arrays[-moving:])]
-
-
-def _grads_transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
-    return [None] * len(arrays[:-1]) + tangent_p.bind(*arrays[:-1], *map(ad.instantiate_zeros, cotangents), **params)
+attention_p, tangent_p, grads_p = trio.define("attention", _attention, _attention_type, _count_moving)
 
 
 def _batch(primitive: Primitive, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
@@ -114,7 +73,7 @@ def _on_one_device(primitive: Primitive, *arrays: jax.Array, scale: float, movin
 
     flats = list(map(flat, arrays))
     if (passes := cudnn_attention.find(flats[:count], scale, moving == 4)) is None:
-        return MEANINGS[primitive](*arrays, scale=scale, **({"moving": moving} if primitive is grads_p else {}))
+        return trio.MEANINGS[primitive](*arrays, scale=scale, **({"moving": moving} if primitive is grads_p else {}))
     if primitive is attention_p:
         return [result.reshape(batch + result.shape[1:]) for result in passes.forward(*flats)]
     return [grad.reshape(array.shape) for grad, array in zip(passes.backward(*flats, with_bias=moving == 4), arrays)]
@@ -139,7 +98,7 @@ def _lower_for_cuda(primitive: Primitive, ctx: mlir.LoweringRuleContext, *operan
     capability = Device.of("cuda").compute_capability or (0, 0)
     is_here = capability >= cudnn_attention.LEAST_CAPABILITY and not ctx.module_context.lowering_parameters.for_export
     if not is_here or (splits := _batch_split(q, lowering.device_count(ctx))) is None:
-        return mlir.lower_fun(MEANINGS[primitive])(ctx, *operands, **params)
+        return mlir.lower_fun(trio.MEANINGS[primitive])(ctx, *operands, **params)
     mesh = placement.visible_mesh(q)
     axes_of = lambda aval: [axes if n == full else () for axes, n, full in zip(splits, aval.shape, q.shape)]
     partition = lambda aval: PartitionSpec(*(axes or None for axes in axes_of(aval)))
@@ -159,17 +118,7 @@ def _lower_for_cuda(primitive: Primitive, ctx: mlir.LoweringRuleContext, *operan
         return mlir.lower_fun(whole)(ctx.replace(avals_in=avals), *operands)
 
 
-attention_p.def_abstract_eval(_attention_type)
-tangent_p.def_abstract_eval(lambda q, *_, **__: [q])
-grads_p.def_abstract_eval(lambda *avals, scale, moving: list(avals[:moving]))
-for _primitive, _meaning in MEANINGS.items():
-    _primitive.multiple_results = True
-    lowering.compile_when_eager(_primitive)
-    ad.primitive_jvps[_primitive] = functools.partial(_meaning_jvp, _primitive)
+for _primitive in attention_p, tangent_p, grads_p:
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
-    mlir.register_lowering(_primitive, mlir.lower_fun(_meaning))
-for _primitive in (attention_p, grads_p):
+for _primitive in attention_p, grads_p:
     mlir.register_lowering(_primitive, functools.partial(_lower_for_cuda, _primitive), platform="cuda")
-ad.primitive_jvps[attention_p] = _attention_jvp
-ad.primitive_transposes[tangent_p] = _tangent_transpose
-ad.primitive_transposes[grads_p] = _grads_transpose

@@ -13,7 +13,7 @@ from jconv import compat, promotion
 from jconv.algorithms import Device
 from jconv.planning import targets
 from jconv.planning.tuning import checker, tuner
-from jconv.primitives import sharding, stored
+from jconv.primitives import eager, norm, sharding, stored
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
 
@@ -69,33 +69,12 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
-def compile_when_eager(primitive: Primitive) -> None:
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(params: tuple[tuple[str, Any], ...], *operands: jax.Array) -> Any:
-        return primitive.bind(*operands, **dict(params))
-
-    def run_eagerly(*operands: jax.Array, **params: Any) -> Any:
-        # On a NaN, `jit` would run the primitive eagerly to find it, and so call this again.
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            results = compiled(tuple(params.items()), *operands)
-        _check_like_jax(primitive, jax.tree.leaves(results))
-        return results
-
-    primitive.def_impl(run_eagerly)
-
-
 def _register(primitive: Primitive) -> None:
-    compile_when_eager(primitive)
+    eager.compile_when_eager(primitive)
     # A rule of its own for each platform lets one export hold a different choice for each.
     for platform in (None, "cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(_lower, primitive, platform), platform=platform)
 
 
-def _check_like_jax(primitive: Primitive, results: list[jax.Array]) -> None:
-    for kind, is_on, test in (("nan", jax.debug_nans.value, jnp.isnan), ("inf", jax.debug_infs.value, jnp.isinf)):
-        if is_on and any(jax.device_get(test(result).any()) for result in results):
-            raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
-
-
-for _primitive in (*PRIMITIVES.values(), *COMPOSITES):
+for _primitive in (*PRIMITIVES.values(), *COMPOSITES, norm.norm_p, norm.grads_p):
     _register(_primitive)

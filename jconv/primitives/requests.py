@@ -6,27 +6,32 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
+from jconv.norms import Norm
 from jconv.planning import candidates, placement, targets
 from jconv.planning.candidates import Request
 from jconv.planning.options import Options
+from jconv.primitives import norm
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
 from jconv.spec import ROLES, ConvSpec
 from jconv.work import BESIDE_X, DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
-PLANNED = (*_PASSES, fused_p, fused_grads_p)
+_NORMS = (norm.norm_p, norm.grads_p)
+PLANNED = (*_PASSES, fused_p, fused_grads_p, *_NORMS)
 """The primitives that are one piece of work each. A tangent is lowered as the forward passes that it is made of."""
 
 
 def requests(
     primitive: Primitive, avals: Sequence[Any], params: dict[str, Any], device: Device, device_count: int
 ) -> list[Request]:
-    """One for each piece of work with a convolution in it, for an equation of any primitive.
+    """One for each piece of work with a convolution or a norm in it, for an equation of any primitive.
 
     `device` is the default one of the program's platform. The equation's mesh or its target may mean another.
     """
-    if primitive in PLANNED:
+    if primitive in _NORMS:
+        works = [params["work"].replace(is_backward=primitive is norm.grads_p)]
+    elif primitive in PLANNED:
         works = [params.get("work") or Work.of(params["spec"], *_PASSES[primitive])]
     elif primitive in (tangent_p, fused_tangent_p):
         moving = params["work"].operands if "work" in params else ("dx", "dw")
@@ -71,7 +76,15 @@ def may_take_steps(spec: ConvSpec, options: Options, moments: bool) -> bool:
     return bool(moments and request.problem.device.compute_capability) or candidates.may_have_a_kernel(request)
 
 
-def _as_traced(work: Work, options: Options) -> Request:
+def why_no_kernel_for(forward: Norm, options: Options) -> str | None:
+    """As a program is traced. XLA is better left to fuse a norm with its neighbours than given it alone."""
+    for work in forward, forward.replace(is_backward=True):
+        if isinstance(found := candidates.tilings("pallas_norm", _as_traced(work, options)), str):
+            return f"pallas_norm does not take it, as {found}"
+    return None
+
+
+def _as_traced(work: Any, options: Options) -> Request:
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
     return Request.pose(work, [work.spec.compute_dtype], options, card, placement.Placement())

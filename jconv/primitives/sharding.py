@@ -19,7 +19,6 @@ from jconv.planning import placement
 from jconv.planning.placement import Placement
 from jconv.planning.plans import Kernel, Launch, Plan
 from jconv.spec import ROLES, ConvSpec, Pass
-from jconv.work import ROLE_OF
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -162,8 +161,8 @@ def _mapped(
     if where.mesh is None:
         return functools.partial(run, kernel)
     work = kernel.problem.work
-    is_whole = lambda name: ROLE_OF.get(name, "w") == "w"
-    partition = lambda name: PartitionSpec() if is_whole(name) else where.partition(spec, ROLE_OF[name])
+    is_whole = lambda name: work.role(name) == "w"
+    partition = lambda name: PartitionSpec() if is_whole(name) else where.partition(spec, work.role(name))
 
     def on_one_device(*arrays: jax.Array) -> list[jax.Array]:
         return [lax.psum(a, where.batch_axes) if is_whole(n) else a for n, a in zip(work.results, run(kernel, *arrays))]

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jconv import tables
-from jconv.errors import UnsupportedError, by
+from jconv.errors import UnsupportedError
 from jconv.ir import calls, names, source, tracing
 from jconv.ir.misses import recording
 from jconv.planning.candidates import Request
 from jconv.reports import sites
 from jconv.reports.plan import PassPlan, pass_plans
-from jconv.spec import ConvSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +120,7 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     for site in found:
         passes = site.request.problem.work.passes if site.request else ["forward"]
         for op, plan in zip(passes, plans_for(site.request, site.routed, site.used)):
-            layer = "" if site.spec is None else in_brief(site.spec)
+            layer = "" if site.spec is None else site.spec.brief
             choice = plan.algorithm, plan.reason, layer, plan.workspace_bytes, plan.rejected, plan.fused
             rows.append(Convolution(op, site.op.source, *choice, layers[site.op]))
     return Explanation(rows, (Miss(*miss) for miss in misses))
@@ -129,14 +128,6 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
 
 def _place(row: Convolution | Miss) -> str:
     return f"{row.name} {source.shorten(row.source)}".strip()
-
-
-def in_brief(spec: ConvSpec) -> str:
-    """As in "f16 8x56x56x96 dw7x7/2": the input channels last, the taps, and the stride."""
-    dtype = spec.compute_dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
-    kind = "" if spec.groups == 1 else "dw" if spec.is_depthwise else f"g{spec.groups}:"
-    stride = "" if max(spec.stride) == 1 else f"/{by(spec.stride[:1] if len(set(spec.stride)) == 1 else spec.stride)}"
-    return f"{dtype} {by((spec.batch, *spec.size, spec.in_channels))} {kind}{by(spec.taps)}{stride}"
 
 
 def _plans(request: Request | None, routed: bool, used: bool) -> list[PassPlan]:

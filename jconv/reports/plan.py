@@ -103,7 +103,7 @@ def pass_plans(request: Request) -> list[PassPlan]:
             work = kernel.problem.work
             for problem in kernel.problem.passes:
                 about = choice, kernel, request.about(problem)
-                others = (name for name in algorithms.NAMES if name != kernel.algorithm)
+                others = (name for name in algorithms.names_for(work) if name != kernel.algorithm)
                 reason = reasons.reason(*about)
                 if request.problem.work.is_fused and not work.is_fused:
                     reason += f"; {reasons.why_unfused(request)}"
@@ -114,7 +114,7 @@ def pass_plans(request: Request) -> list[PassPlan]:
                         rejected={name: reasons.rejection(name, *about) for name in others},
                         reason=reason,
                         config=kernel.config,
-                        fused=tuple(work.steps) if work.is_fused else (),
+                        fused=work.fused_steps,
                     )
                 )
     return found

@@ -20,11 +20,11 @@ def reason(choice: Choice, kernel: Kernel, request: Request) -> str:
         parts.append("the heuristic's choice")
         # What the heuristic would rather have had, but for the options and the devices.
         for preferred in itertools.takewhile(kernel.algorithm.__ne__, heuristic.ranking(request.problem)):
-            if algorithms.load(preferred).why_not(request.problem) is None:
+            if algorithms.load(preferred, request.problem.work).why_not(request.problem) is None:
                 parts.append(f"not {preferred}, as {rejection(preferred, choice, kernel, request)}")
                 break
-    if kernel.problem.work.is_fused:
-        parts.append(f"fused: {' > '.join(kernel.problem.work.steps)}")
+    if steps := kernel.problem.work.fused_steps:
+        parts.append(f"fused: {' > '.join(steps)}")
     elif not kernel.problem.is_one_pass:
         parts.append("one kernel for both gradients")
     if request.placement.batch_axes:
@@ -43,7 +43,7 @@ def rejection(name: str, choice: Choice, kernel: Kernel, request: Request) -> st
     winner, problem = kernel.algorithm, request.problem
     if isinstance(found := candidates.tilings(name, request), str):
         return found
-    if algorithms.load(name).TRAITS.opaque and problem.device == Device("cuda") and not problem.interpret:
+    if algorithms.load(name, problem.work).TRAITS.opaque and problem.device == Device("cuda") and not problem.interpret:
         if Device.local("cuda"):
             return "it is not known which card will run this, so kernels are used only by name; set jax.default_device"
         return "the card is absent and might be too old, so kernels are used only by name; set options(target=)"

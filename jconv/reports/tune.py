@@ -12,7 +12,6 @@ from jconv.planning.candidates import Request
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import cache, tuner
 from jconv.reports import sites
-from jconv.reports.explain import in_brief
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,12 +126,12 @@ def _row(request: Request, source: str) -> Tuned:
     return Tuned(
         op=_op(winner),
         source=source,
-        layer=in_brief(work.spec),
+        layer=work.spec.brief,
         algorithm=winner.name,
         time_us=time_us(winner),
         heuristic_time_us=time_us(candidates.guess(request)),
         trials=tuple(trials),
-        fused=tuple(work.steps) if work.is_fused and winner.is_whole else (),
+        fused=work.fused_steps if winner.is_whole else (),
     )
 
 

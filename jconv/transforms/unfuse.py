@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from jconv import primitives
 from jconv.ir.interpreter import Interpreter, Rule
 from jconv.ir.program import Op, Program
+from jconv.primitives import trio
 from jconv.transforms.routing import Router
 
-MEANINGS = primitives.COMPOSITES | primitives.attention.MEANINGS
+MEANINGS = primitives.COMPOSITES | trio.MEANINGS
 
 
 def unfused(program: Program) -> Program:
@@ -22,5 +23,5 @@ def _write_out(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 class _Unfuser(Router):
     rules: ClassVar[Mapping[str, Rule]] = {
-        primitive.name: _write_out for primitive in (*primitives.FUSED, *primitives.attention.MEANINGS)
+        primitive.name: _write_out for primitive in (*primitives.FUSED, *trio.MEANINGS)
     }

@@ -134,7 +134,7 @@ class FakeKernelTestCase(CacheTestCase):
         self.x, self.w = map(jnp.asarray, LAYER.operands())
         names, load = (KERNEL, "xla", "shifts"), algorithms.load
         self.enter_context(mock.patch.object(algorithms, "NAMES", names))
-        self.enter_context(mock.patch.object(algorithms, "load", lambda n: self.kernel if n == KERNEL else load(n)))
+        self.enter_context(mock.patch.object(algorithms, "load", lambda n, *_: self.kernel if n == KERNEL else load(n)))
         self.enter_context(mock.patch.object(heuristic, "ranking", lambda problem: list(names)))
         self.enter_context(mock.patch.object(stopwatch, "for_platform", lambda platform: self._clock))
 

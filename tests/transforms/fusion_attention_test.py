@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 import jconv
 import precision
 from jconv.algorithms import Device
-from jconv.primitives import attention
+from jconv.primitives import attention, trio
 from tests import cases, libraries
 from tests.transforms.fusions import results, walk
 from tests.transforms.programs import normal, relative_error
@@ -206,7 +206,7 @@ class AttentionTest(_TestCase):
 
 
 def _forward_stand_in(q, k, v, bias, *_, scale, variadic_args, **__):
-    return attention.MEANINGS[attention.attention_p](q, k, v, *[bias] * variadic_args[0], scale=scale)
+    return trio.MEANINGS[attention.attention_p](q, k, v, *[bias] * variadic_args[0], scale=scale)
 
 
 def _backward_stand_in(q, k, v, bias, *rest, scale, variadic_args, **_):
@@ -239,7 +239,7 @@ class KernelTest(_TestCase):
             self.addCleanup(primitive.impl.assert_called)
         for primitive in attention.attention_p, attention.grads_p:
             mlir.register_lowering(primitive, functools.partial(attention._lower_for_cuda, primitive), "cpu")
-            self.addCleanup(mlir.register_lowering, primitive, mlir.lower_fun(attention.MEANINGS[primitive]), "cpu")
+            self.addCleanup(mlir.register_lowering, primitive, mlir.lower_fun(trio.MEANINGS[primitive]), "cpu")
 
     @parameterized.parameters("by hand", "Flax, with a bias and a mask", "jax.nn, causal and masked", "shared keys")
     def test_a_gradient_is_two_calls(self, name):

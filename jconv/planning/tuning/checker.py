@@ -1,4 +1,4 @@
-"""On a card that the kernels were never tried on, compares each with `xla` before a program gets it."""
+"""Compares a kernel with `xla` before a program gets it, if it was never tried on that kind of card."""
 
 from jconv import errors, store
 from jconv.algorithms import Device
@@ -27,7 +27,7 @@ def trusted_plan(request: Request) -> Plan:
 
 
 def is_unchecked(kernel: Kernel, request: Request) -> bool:
-    if not (kernel.traits.opaque and checks.applies(kernel.problem)):
+    if not (kernel.traits.opaque and checks.applies(kernel.problem, request.options)):
         return False
     return Plan(kernel.problem, (kernel,)).label not in checks.lookup(kernel.problem, request.options)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jconv import algorithms
 from jconv.algorithms import Device, Problem
 from jconv.algorithms.mosaic.arch import HOPPER
 from jconv.planning.options import Options
@@ -24,13 +25,15 @@ def is_untried(device: Device) -> bool:
     return device.compute_capability not in (None, HOPPER)
 
 
-def applies(problem: Problem) -> bool:
+def applies(problem: Problem, options: Options) -> bool:
     """Whether its kernels are checked before they are used. They cannot be on a card that is absent."""
-    return is_untried(problem.device) and problem.device.kind is not None and not problem.interpret
+    named = (algorithms.load(name, problem.work) for name in options.named_for(problem.work))
+    is_new = is_untried(problem.device) or any(algorithm.TRAITS.is_untried for algorithm in named)
+    return is_new and problem.device.kind is not None and not problem.interpret
 
 
 def lookup(problem: Problem, options: Options) -> Checks:
-    if not applies(problem):
+    if not applies(problem, options):
         return {}
     stored = _ENTRIES.read(problem, options) if _uses_disk(options) else {}
     return {**_unshared.get(_ENTRIES.path(problem, options), {}), **stored}

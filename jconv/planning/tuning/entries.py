@@ -29,14 +29,13 @@ def folder(options: Options) -> pathlib.Path:
 
 def key(problem: Problem, release: str | None = None) -> dict[str, Any]:
     """All that a record depends on, as JSON holds it. `release` stands in for jconv's own version."""
-    work = dataclasses.asdict(problem.work)
     described = {
         "results": dict(zip(problem.work.passes, problem.out_dtypes)),
-        "convolution": work.pop("spec") | {"precision": problem.spec.precision.name},
+        **problem.work.description,
         "options": {name: getattr(problem, name) for name in ("half_sums", "deterministic", "interpret")},
         "device": dataclasses.asdict(problem.device),
         "versions": versions.of_libraries(problem.device.platform) | ({"jconv": release} if release else {}),
-    } | ({"fusion": work} if problem.work.is_fused else {})
+    }
     return json.loads(json.dumps(described, default=lambda v: v.item() if hasattr(v, "item") else str(v)))
 
 

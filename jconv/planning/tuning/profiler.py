@@ -19,7 +19,6 @@ from jconv.algorithms import Device, Problem
 from jconv.errors import gist
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import stopwatch
-from jconv.work import CHANNELS_OF
 
 Results = dict[Plan, float | str]
 """For each plan its time in microseconds, or how it failed."""
@@ -164,9 +163,8 @@ def _hopeless_us(times: Mapping[Plan, float]) -> float:
 
 
 def _operand_types(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
-    work, spec = problem.work, problem.spec
-    dtype = lambda name: spec.sum_dtype if name in CHANNELS_OF else spec.compute_dtype
-    return {name: jax.ShapeDtypeStruct(work.shape(name), dtype(name)) for name in work.operands}
+    work = problem.work
+    return {name: jax.ShapeDtypeStruct(work.shape(name), work.dtype(name)) for name in work.operands}
 
 
 def _operands(job: Job, most_copies: int = _MOST_CALLS) -> list[dict[str, jax.Array]]:
@@ -181,7 +179,7 @@ def _operands(job: Job, most_copies: int = _MOST_CALLS) -> list[dict[str, jax.Ar
             values = rng.integers(max(bounds.min, -7), 7, count, endpoint=True)
         else:
             values = rng.standard_normal(count) / 8  # Small enough that the longest sums stay within half's range.
-        if job.problem.work.is_fused:  # Products of short numbers are exact, so none is rounded across a ReLU's kink.
+        if job.problem.work.fused_steps:  # Products of short numbers are exact: none is rounded across a ReLU's kink.
             values = values.astype(np.float16)
         arrays[name] = np.resize(values.astype(operand.dtype), operand.shape)
     touched = (math.prod(spec.x_shape) + math.prod(spec.y_shape)) * spec.compute_dtype.itemsize

@@ -1,0 +1,56 @@
+"""Layer, RMS, group and instance norms with their steps, reading each array from memory once where they can.
+
+`tiling` sizes the kernels, and `kernels` has their bodies. They load straight into registers, so any card runs them.
+"""
+
+import math
+from typing import cast
+
+import jax
+
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.norm import tiling
+from jconv.algorithms.mosaic.norm.tiling import Config, Tiling
+from jconv.algorithms.protocol import Problem, Traits
+from jconv.norms import VECTORS, Norm
+
+_TUNING_CANDIDATES = 8
+
+TRAITS = Traits(opaque=True, is_untried=True, priority=lambda problem: 1)
+
+
+def why_not(problem: Problem) -> str | None:
+    spec = _norm(problem).spec
+    if reason := launch.why_no_kernels(problem):
+        return reason
+    if math.prod(spec.x_shape) >= 2**31:
+        return "it counts elements in an int32"
+    return None if configs(problem) else tiling.why_none(_norm(problem))
+
+
+def configs(problem: Problem) -> list[Config]:
+    return tiling.ranked(_norm(problem))[:_TUNING_CANDIDATES]
+
+
+def workspace_bytes(problem: Problem, config: Config) -> int:
+    """The blocks' shares of the sums over each channel."""
+    tiled = _tiling(problem, config)
+    return 4 * math.prod(tiled.shares_shape) * sum(f"d{name}" in tiled.norm.results for name in VECTORS)
+
+
+def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Array]:
+    from jconv.algorithms.mosaic.norm import kernels  # Planning should not pay for importing Pallas.
+
+    norm = _norm(problem)
+    arrays = {name: array.astype(norm.dtype(name)) for name, array in zip(norm.operands, operands)}
+    results = kernels.run(arrays, _tiling(problem, config), problem.interpret)
+    return [results[name].reshape(norm.shape(name)) for name in norm.results]
+
+
+def _norm(problem: Problem) -> Norm:
+    return cast(Norm, problem.work)
+
+
+def _tiling(problem: Problem, config: Config) -> Tiling:
+    return Tiling(_norm(problem), config, 1 if problem.interpret else Arch.of(problem.device).cores)

@@ -1,0 +1,125 @@
+"""How a norm is divided among blocks and threads. A tile is as many rows as one load of a block's threads covers."""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+from jconv.algorithms.mosaic.launch import THREADS
+from jconv.norms import VECTORS, Norm
+
+_WARP = 32
+_SECTOR_BYTES = 32  # The least that memory moves.
+_WIDEST_LOAD = 16  # Bytes.
+_REGISTERS = 200  # What a thread may hold in values, of its 255.
+_BYTES_IN_FLIGHT = 48 * 1024  # Loads that a multiprocessor must have waiting to keep memory busy, with a margin.
+_MOST_DEPTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    channels: int  # Of a block.
+    vector: int  # Neighbouring channels that a thread loads at once.
+    threads: int  # Along a row.
+    depth: int  # Tiles that are loaded before any is used.
+    blocks: int  # For each multiprocessor.
+
+    @property
+    def rows(self) -> int:
+        return THREADS // self.threads
+
+    @property
+    def elements(self) -> int:
+        """A thread's share of a tile."""
+        return self.channels // self.threads
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """An array is (images, rows, channels). Where nothing tells its images apart, all its rows are one image's."""
+
+    norm: Norm
+    config: Config
+    cores: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return _shape(self.norm)
+
+    @property
+    def steps(self) -> int:
+        """Runs of `depth` tiles in an image."""
+        return -(-self.shape[1] // (self.config.rows * self.config.depth))
+
+    @property
+    def slabs(self) -> int:
+        """Runs of a block's channels, in all the images."""
+        return self.shape[0] * self.shape[2] // self.config.channels
+
+    @property
+    def lanes(self) -> int:
+        """The blocks that take turns: with groups at the slabs, and else at each image's steps."""
+        blocks = self.cores * self.config.blocks
+        return min(blocks, self.slabs) if self.norm.spec.groups else min(max(blocks // self.shape[0], 1), self.steps)
+
+    @property
+    def shares_shape(self) -> tuple[int, int, int]:
+        return self.shape[0], 1 if self.norm.spec.groups else self.lanes, self.shape[2]
+
+
+def _shape(norm: Norm) -> tuple[int, int, int]:
+    spec = norm.spec
+    images = spec.batch if spec.groups or spec.is_modulated else 1
+    return images, spec.batch * math.prod(spec.size) // images, spec.channels
+
+
+def streamed(norm: Norm) -> list[str]:
+    """The full arrays that a kernel reads. A residual's gradient needs the residual only for an activation's slope."""
+    has_residual = "residual" in norm.given and not (norm.is_backward and norm.activation is None)
+    return ["x", *["residual"] * has_residual, *["dy"] * norm.is_backward]
+
+
+@functools.cache
+def ranked(norm: Norm) -> list[Config]:
+    """Best guess first: few barriers, wide loads, and enough of them waiting."""
+    spec, (_, rows, channels), found = norm.spec, _shape(norm), list[Config]()
+    sizes = [norm.dtype(name).itemsize for name in (*streamed(norm), *norm.results[:1])]
+    width = channels // spec.groups if spec.groups else channels
+    slabs = [n for n in range(width, channels + 1, width) if channels % n == 0]
+    for slab, vector, threads in itertools.product(slabs, (8, 4, 2, 1), (2**n for n in range(8))):
+        tile = Config(slab, vector, threads, 1, 1)
+        if slab % (vector * threads) or vector * max(sizes) > _WIDEST_LOAD or rows < tile.rows:
+            continue
+        if width > 1 and slab // width > tile.rows:  # A tile's rows serve to pool channels into groups.
+            continue
+        # A block's slab is read twice, and stays in the L2 cache only if few are read at once.
+        for blocks in (2, 1, 4) if spec.groups else (4, 2):
+            depth = -(-_BYTES_IN_FLIGHT // (blocks * THREADS * tile.elements * sum(sizes[:-1])))
+            depths = range(min(depth, _MOST_DEPTH, -(-rows // tile.rows)), 0, -1)
+            configs = (dataclasses.replace(tile, depth=depth, blocks=blocks) for depth in depths)
+            found += itertools.islice((each for each in configs if _fits(norm, each, sum(sizes[:-1]))), 1)
+
+    def cost(config: Config) -> tuple[float, ...]:
+        wastes_sectors = config.threads * config.vector * min(sizes) < _SECTOR_BYTES
+        is_starved = 2 * config.blocks * THREADS * config.depth * config.elements * sum(sizes[:-1]) < _BYTES_IN_FLIGHT
+        if spec.groups:
+            return wastes_sectors, config.channels, -config.vector, config.elements, is_starved
+        return wastes_sectors, is_starved, config.vector < 4, config.threads > _WARP, -config.blocks, -config.vector
+
+    return sorted(found, key=cost)
+
+
+def _fits(norm: Norm, config: Config, loaded_bytes: int) -> bool:
+    """Whether a thread's registers hold its vectors and sums, the tile that it works on, and those that wait."""
+    vectors = sum(name in norm.given for name in VECTORS) * (1 + norm.is_backward)
+    working = 2 + norm.is_backward + (3 + norm.is_backward) * bool(norm.spec.groups)
+    registers = config.elements * (vectors + working + config.depth * loaded_bytes / 4)
+    return registers <= min(_REGISTERS, 2**16 // (THREADS * config.blocks) - 32)
+
+
+def why_none(norm: Norm) -> str:
+    _, rows, channels = _shape(norm)
+    return (
+        f"no tile suits {rows} rows of {channels} channels: too few of the channels divide among a block's threads "
+        "for the rest to fit their registers, or there are fewer rows than a tile has"
+    )

@@ -1,0 +1,158 @@
+"""A norm whose statistics lie within each image, as a unit that is planned: layer, RMS, group and instance norm.
+
+    n = (x + input_bias - mean) * factor
+    y = activation(n * scale + bias + residual)
+
+`factor` is one over the deviation. The forward pass also gives it and `mean`, and the backward pass takes them.
+`NormSpec` and `Norm` have those members of `ConvSpec` and `Work` that planning and lowering read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jconv import activations, formulas
+from jconv.errors import by, in_brief
+from jconv.layout import Layout, Role
+from jconv.spec import Pass
+from jconv.work import Arrays
+
+VECTORS = ("input_bias", "scale", "bias")
+STATISTICS = ("mean", "factor")
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    """Channels are last. With `groups`, a statistic is of one group in one image; without, of one position."""
+
+    batch: int
+    size: tuple[int, ...]
+    channels: int
+    groups: int | None
+    is_centred: bool
+    epsilon: float
+    is_modulated: bool  # Each image has `VECTORS` of its own.
+    in_dtype: np.dtype
+    compute_dtype: np.dtype  # Of `y` and the residual. The arithmetic is float32.
+
+    is_symbolic = is_empty = is_integer = False
+    sum_dtype = np.dtype("float32")
+    precision = lax.Precision.HIGHEST
+
+    def replace(self, **changes: Any) -> NormSpec:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.channels_last(self.rank)
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return self.batch, *self.size, self.channels
+
+    y_shape = x_shape
+
+    @property
+    def kind(self) -> str:
+        if self.groups is None:
+            return "layer_norm" if self.is_centred else "rms_norm"
+        return "instance_norm" if self.groups == self.channels else "group_norm"
+
+    @property
+    def brief(self) -> str:
+        return f"{in_brief(self.in_dtype)} {by(self.x_shape)} {self.kind}"
+
+    def averaged(self, value: jax.Array) -> jax.Array:
+        """The mean over each statistic's elements, in the shape of the statistics."""
+        if self.groups is None:
+            return value.mean(-1, keepdims=True)
+        by_channel = value.mean(tuple(range(1, self.rank + 1)), keepdims=True)
+        by_group = by_channel.reshape(*by_channel.shape[:-1], self.groups, -1)
+        return jnp.broadcast_to(by_group.mean(-1, keepdims=True), by_group.shape).reshape(by_channel.shape)
+
+    def __repr__(self) -> str:
+        return f"NormSpec({self.brief})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """One pass of a norm. `given` are `x`, and those of `VECTORS` and `residual` that it has."""
+
+    spec: NormSpec
+    given: tuple[str, ...]
+    activation: str | None = None
+    is_backward: bool = False
+
+    is_fused = False  # It is not taken apart.
+
+    def replace(self, **changes: Any) -> Norm:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (*self.given, *STATISTICS, "dy") if self.is_backward else self.given
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(f"d{name}" for name in self.given) if self.is_backward else ("y", *STATISTICS)
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return ("input_grad",) if self.is_backward else ("forward",)
+
+    @property
+    def fused_steps(self) -> tuple[str, ...]:
+        before = ["input_bias"] * ("input_bias" in self.given)
+        after = [name for name in self.given if name not in ("x", *before)]
+        return *before, self.spec.kind, *after, *formulas.labels(self.activation)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"norm": dataclasses.asdict(self)}
+
+    def role(self, name: str) -> Role:
+        """That of a convolution's array which is split over devices in the same way."""
+        return "w" if name.removeprefix("d") in VECTORS and not self.spec.is_modulated else "x"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        spec, by_channel = self.spec, (*(1,) * self.spec.rank, self.spec.channels)
+        if name in STATISTICS:
+            return (spec.batch, *by_channel) if spec.groups else (*spec.x_shape[:-1], 1)
+        if name.removeprefix("d") in VECTORS:
+            return spec.batch if spec.is_modulated else 1, *by_channel
+        return spec.x_shape
+
+    def dtype(self, name: str) -> np.dtype:
+        spec = self.spec
+        dtypes = {"x": spec.in_dtype, "y": spec.compute_dtype, "residual": spec.compute_dtype}
+        return dtypes.get(name.removeprefix("d"), spec.sum_dtype)
+
+    def centred(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        """The input less its mean, and that mean."""
+        x = arrays["x"].astype(jnp.float32)
+        x = x + arrays["input_bias"] if "input_bias" in arrays else x
+        mean = arrays["mean"] if "mean" in arrays else self.spec.averaged(x)
+        return (x - mean, mean) if self.spec.is_centred else (x, jnp.zeros_like(mean))
+
+    def finished(self, n: jax.Array, arrays: Arrays) -> jax.Array:
+        """`y`, from the normalised input."""
+        z = n * arrays["scale"] if "scale" in arrays else n
+        z = sum((arrays[name].astype(z.dtype) for name in ("bias", "residual") if name in arrays), z)
+        return activations.resolve("activation", self.activation)(z).astype(self.spec.compute_dtype)
+
+    def forward(self, *operands: jax.Array) -> list[jax.Array]:
+        """The norm's meaning, in lax's ops."""
+        arrays = dict(zip(self.given, operands))
+        x, mean = self.centred(arrays)
+        factor = lax.rsqrt(self.spec.averaged(x * x) + self.spec.epsilon)
+        return [self.finished(x * factor, arrays), *lax.stop_gradient((mean, factor))]

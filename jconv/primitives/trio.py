@@ -1,0 +1,74 @@
+"""Three primitives for one function, so that its value and its gradients can each be lowered to a kernel.
+
+    value    (*operands) -> y, *saved
+    tangent  (*operands, *kept, *tangents) -> dy
+    grads    (*operands, *kept, dy) -> gradients
+
+The last two are each other's transposes, by the first `moving` operands. `kept` are the value's last two results, which
+only a kernel reads. Each means exactly its entry in `MEANINGS`, which serves higher derivatives and other passes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jconv import promotion
+from jconv.primitives import eager
+
+Meaning = Callable[..., list[jax.Array]]
+
+MEANINGS: dict[Primitive, Meaning] = {}
+_KEPT = 2
+
+
+def define(
+    name: str, meaning: Meaning, types: Callable[..., list[Any]], count_moving: Callable[[Sequence[Any]], int] = len
+) -> tuple[Primitive, Primitive, Primitive]:
+    """They have all rules but `vmap`'s, and are lowered as their meanings. `count_moving` sees the tangents."""
+    value_p, tangent_p, grads_p = (Primitive(f"jconv_{name}{suffix}") for suffix in ("", "_tangent", "_grads"))
+
+    def of_the_moving(operands: Sequence[jax.Array], moving: int, params: Any) -> Callable[..., jax.Array]:
+        return lambda *moved: meaning(*moved, *operands[moving:], **params)[0]
+
+    def tangent(*arrays: jax.Array, moving: int, **params: Any) -> list[jax.Array]:
+        function = of_the_moving(arrays[: -_KEPT - moving], moving, params)
+        return [jax.jvp(function, arrays[:moving], arrays[-moving:])[1]]
+
+    def grads(*arrays: jax.Array, moving: int, **params: Any) -> list[jax.Array]:
+        return list(jax.vjp(of_the_moving(arrays[: -_KEPT - 1], moving, params), *arrays[:moving])[1](arrays[-1]))
+
+    def value_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        results, moving = value_p.bind(*primals, **params), count_moving(tangents)
+        moved = map(ad.instantiate_zeros, tangents[:moving])
+        (dy,) = tangent_p.bind(*primals, *results[-_KEPT:], *moved, moving=moving, **params)
+        return results, [dy, *(ad.Zero(jax.typeof(saved).to_tangent_aval()) for saved in results[1:])]
+
+    def tangent_transpose(cotangents: Sequence[Any], *arrays: Any, moving: int, **params: Any) -> list[Any]:
+        known, dy = arrays[:-moving], ad.instantiate_zeros(cotangents[0])
+        found = zip(grads_p.bind(*known, dy, moving=moving, **params), arrays[-moving:])
+        return [None] * len(known) + [grad if ad.is_undefined_primal(array) else None for grad, array in found]
+
+    def grads_transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
+        known = arrays[:-1]
+        return [None] * len(known) + tangent_p.bind(*known, *map(ad.instantiate_zeros, cotangents), **params)
+
+    for primitive, function in (value_p, meaning), (tangent_p, tangent), (grads_p, grads):
+        primitive.multiple_results, MEANINGS[primitive] = True, promotion.standard()(function)
+        eager.compile_when_eager(primitive)
+        ad.primitive_jvps[primitive] = functools.partial(_meaning_jvp, primitive)
+        mlir.register_lowering(primitive, mlir.lower_fun(MEANINGS[primitive]))
+    value_p.def_abstract_eval(types)
+    tangent_p.def_abstract_eval(lambda *avals, moving, **params: types(*avals[: -_KEPT - moving], **params)[:1])
+    grads_p.def_abstract_eval(lambda *avals, moving, **_: list(avals[:moving]))
+    ad.primitive_jvps[value_p] = value_jvp
+    ad.primitive_transposes.update({tangent_p: tangent_transpose, grads_p: grads_transpose})
+    return value_p, tangent_p, grads_p
+
+
+def _meaning_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    meaning = functools.partial(MEANINGS[primitive], **params)
+    return jax.jvp(meaning, list(primals), list(map(ad.instantiate_zeros, tangents)))

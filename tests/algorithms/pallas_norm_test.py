@@ -1,0 +1,163 @@
+"""The norms' kernels, and their plain form, against float64: run on a GPU, interpreted elsewhere."""
+
+import unittest
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from scipy import special
+
+import jconv
+from jconv import compat
+from jconv.algorithms.mosaic.norm import tiling
+from jconv.norms import VECTORS, Norm, NormSpec
+from jconv.planning import options
+from jconv.primitives.norm import normalise
+from tests.cases import ON_GPU, RTOL, ConvTestCase, random, sample
+
+NORM = "pallas_norm"
+EVERY_STEP = (*VECTORS, "residual")
+
+# Each with its slope.
+ACTIVATIONS = {
+    None: lambda z: (z, 1),
+    "silu": lambda z: (z * (s := special.expit(z)), s + z * s * (1 - s)),
+    "sigmoid": lambda z: (s := special.expit(z), s * (1 - s)),
+}
+
+
+def norm_of(shape, groups=None, steps=("scale", "bias"), activation=None, dtypes=("float16", "float16"), **fields):
+    fields = dict(is_centred=True, epsilon=1e-5, is_modulated=False) | fields
+    in_dtype, compute_dtype = map(jnp.dtype, dtypes)
+    spec = NormSpec(shape[0], shape[1:-1], shape[-1], groups, in_dtype=in_dtype, compute_dtype=compute_dtype, **fields)
+    return Norm(spec, ("x", *steps), activation)
+
+
+def random_norm(seed):
+    rng = np.random.default_rng(seed)
+    pick = lambda *choices: choices[rng.integers(len(choices))]
+    channels = pick(16, 24, 64, 96, 320, *[384, 768, 2048] * ON_GPU)
+    size = pick((131,), (16, 8), (5, 6, 5), *[(56, 56), (61, 37)] * ON_GPU * (channels < 400))
+    groups = pick(None, None, None, channels, 8, channels // 4) if seed > 1 else (None, 8)[seed]
+    half = pick("float16", "bfloat16")
+    return norm_of(
+        (pick(1, 2, 9 if ON_GPU else 3), *size, channels),
+        groups,
+        [name for name in EVERY_STEP if rng.random() < 0.6],
+        pick(*ACTIVATIONS),
+        pick((half, half), (half, half), ("float32", half), ("float32", "float32")),
+        is_centred=pick(True, True, False),
+        is_modulated=pick(False, False, True),
+    )
+
+
+def operands(norm, offset=1):
+    arrays = {name: random(norm.shape(name), seed=i) for i, name in enumerate(norm.given)}
+    arrays["x"] += offset
+    return {name: array.astype(norm.dtype(name)) for name, array in arrays.items()}
+
+
+def cotangent(norm):
+    return (1 + random(norm.shape("y"), seed=9)).astype(norm.dtype("y"))
+
+
+def reference(norm, arrays):
+    """`y` and the gradients, in float64 NumPy."""
+    spec, a = norm.spec, {name: np.asarray(array, float) for name, array in arrays.items()}
+    grouped = (spec.batch, -1, spec.groups, spec.channels // spec.groups) if spec.groups else (-1, 1, 1, spec.channels)
+
+    def mean(v):
+        return np.broadcast_to(v.reshape(grouped).mean((1, 3), keepdims=True), v.reshape(grouped).shape).reshape(
+            v.shape
+        )
+
+    x = a["x"] + a.get("input_bias", 0)
+    x = x - spec.is_centred * mean(x)
+    factor = (mean(x * x) + spec.epsilon) ** -0.5
+    y, slope = ACTIVATIONS[norm.activation](
+        (n := x * factor) * a.get("scale", 1) + a.get("bias", 0) + a.get("residual", 0)
+    )
+    dz = np.asarray(cotangent(norm), float) * slope
+    dn = dz * a.get("scale", 1)
+    dx = factor * (dn - spec.is_centred * mean(dn) - n * mean(dn * n))
+    terms = dict(x=dx, input_bias=dx, scale=dz * n, bias=dz, residual=dz)
+    shared = lambda name: tuple(i for i, extent in enumerate(a[name].shape) if extent != x.shape[i])
+    sums = {name: (terms[name].sum(shared(name), keepdims=True), np.abs(terms[name]).sum(shared(name))) for name in a}
+    return y, sums
+
+
+def with_gradients(norm, arrays, algorithm=NORM):
+    @jax.jit
+    def both(arrays, dy):
+        y, pull_back = jax.vjp(lambda arrays: normalise(norm, arrays, options.current()), arrays)
+        return y, pull_back(dy)[0]
+
+    with jconv.options(algorithm=algorithm, interpret=not ON_GPU, tuning="heuristic"):
+        return both(arrays, cotangent(norm))
+
+
+def random_tilings(seed):
+    def ranked(norm, real=tiling.ranked):
+        return [(found := real(norm))[np.random.default_rng(seed).integers(len(found))]]
+
+    return mock.patch.object(tiling, "ranked", ranked)
+
+
+class NormTestCase(ConvTestCase):
+    def check_norm(self, norm, algorithm=NORM, offset=1):
+        arrays = operands(norm, offset)
+        (y, grads), (want, sums) = with_gradients(norm, arrays, algorithm), reference(norm, arrays)
+        self.assert_close(y, want, f"y of {norm}")
+        for name, (want, size) in sums.items():
+            self.assertEqual(grads[name].dtype, norm.dtype(name))
+            if name in VECTORS:  # Their terms may cancel.
+                np.testing.assert_array_less(np.abs(grads[name] - want).ravel(), RTOL["float32"] * size.ravel(), name)
+            else:
+                coarsest = max(RTOL[norm.dtype(each).name] for each in (name, "y"))
+                self.assert_close(grads[name], want, f"d{name} of {norm}", coarsest)
+
+
+class PlainTest(NormTestCase):
+    @parameterized.parameters(sample(range(40), 4))
+    def test_random_norms(self, seed):
+        self.check_norm(random_norm(seed), "xla")
+
+
+@unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "needs a GPU, or the interpreter of JAX 0.11")
+class KernelTest(NormTestCase):
+    @parameterized.parameters(range(200) if ON_GPU else sample(range(40), 2))
+    def test_random_norms(self, seed):
+        with random_tilings(seed):
+            self.check_norm(random_norm(seed))
+
+    @parameterized.parameters(None, 4)
+    def test_every_step_with_a_mean_far_above_the_spread(self, groups):
+        self.check_norm(norm_of((2, 70, 16), groups, EVERY_STEP, "silu", is_modulated=True), offset=30)
+
+    @parameterized.parameters(None, 2)
+    def test_a_nan_stays_with_its_statistic(self, groups):
+        norm = norm_of((2, 70, 24), groups, ())
+        x = operands(norm)["x"]
+        x[0, 69, 20] = np.nan
+        y, grads = with_gradients(norm, {"x": x})
+        spoilt = np.zeros(x.shape, bool)
+        spoilt[np.s_[0, :, 12:] if groups else np.s_[0, 69]] = True
+        for result in y, grads["x"]:
+            np.testing.assert_array_equal(np.isnan(result), spoilt)
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    @parameterized.parameters(None, 32)
+    def test_reruns_are_bit_equal(self, groups):
+        norm = norm_of((32, 28, 28, 384), groups, EVERY_STEP, "silu")
+        jax.tree.map(np.testing.assert_array_equal, *(with_gradients(norm, operands(norm)) for _ in range(2)))
+
+    def test_a_width_that_no_tile_suits_is_refused(self):
+        norm = norm_of((256, 1001))
+        with self.assertRaisesRegex(jconv.UnsupportedError, "no tile suits 256 rows of 1001 channels"):
+            with_gradients(norm, operands(norm))
+
+
+if __name__ == "__main__":
+    absltest.main()
