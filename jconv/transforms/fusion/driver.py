@@ -12,6 +12,7 @@ from jconv.transforms.fusion import (
     batch_norm,
     epilogue,
     gates,
+    norm,
     padding,
     pooling,
     prologue,
@@ -26,6 +27,7 @@ PATTERNS = (
     attention.PATTERN,
     padding.PATTERN,
     upsampling.PATTERN,
+    norm.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
     gates.PATTERN,
     activated_norm.PATTERN,

@@ -88,6 +88,9 @@ class Graph:
     def ops(self) -> list[Op]:
         return sorted(self._order, key=self._order.__getitem__)
 
+    def position(self, op: Op) -> tuple[int, int]:
+        return self._order[op]
+
     def apply(self, rewrite: Rewrite) -> None:
         position, turn = max(self._order[op] for op in rewrite.after)
         for op in rewrite.replaces:
