@@ -33,16 +33,6 @@ WHOLE_LOAD = ((),) if jax.__version_info__ < (0, 11) else ()
 STORES_MUST_FILL_LINES = jax.__version_info__ >= (0, 12)
 
 
-def store_from_registers(gmem: Any, value: jax.Array) -> None:
-    """Pallas refuses to store parts of cache lines, unless its `store` is told to. Retired with 0.11."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    if jax.__version_info__ >= (0, 12):
-        plgpu.store(gmem, value, optimized=False)  # type: ignore[attr-defined, unused-ignore]
-    else:
-        gmem[...] = value
-
-
 @dataclasses.dataclass(frozen=True)
 class _AbstractCard:
     device_kind: str

@@ -79,8 +79,11 @@ def may_take_steps(spec: ConvSpec, options: Options, moments: bool) -> bool:
 def why_no_kernel_for(forward: Norm, options: Options) -> str | None:
     """As a program is traced. XLA is better left to fuse a norm with its neighbours than given it alone."""
     for work in forward, forward.replace(is_backward=True):
-        if isinstance(found := candidates.tilings("pallas_norm", _as_traced(work, options)), str):
+        request = _as_traced(work, options)
+        if isinstance(found := candidates.tilings("pallas_norm", request), str):
             return f"pallas_norm does not take it, as {found}"
+        if not candidates.guess(request).is_opaque:
+            return "XLA is expected to be faster"
     return None
 
 

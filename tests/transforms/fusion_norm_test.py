@@ -20,7 +20,7 @@ from jconv import compat
 from jconv.algorithms.mosaic import norm as kernel
 from jconv.algorithms.portable import norm as plain
 from jconv.testing import assert_close
-from jconv.transforms.fusion import indexing
+from jconv.transforms.fusion.norm import indexing
 from tests import libraries
 from tests.cases import ON_GPU, sample
 from tests.transforms.fusions import FusionTestCase, under_a_mesh, unpacked, walk

@@ -61,23 +61,19 @@ def run_kernel(
     out_type: Sequence[Any],
     interpret: bool,
     auto_barriers: bool = True,
-    vector_sums: int = 4,
     **launch_options: Any,
 ) -> Any:
     """Runs `plgpu.kernel(body, ...)` on the operands.
 
     The interpreter reads wrongly from negative start indices, so a caller that relies on the copy engine's zero fill
-    must pad the low side itself when interpreting. A sum across warps has room for `vector_sums` floats of each thread.
+    must pad the low side itself when interpreting.
     """
     from jax.experimental.pallas import mosaic_gpu as plgpu  # Planning on a CPU should not pay for this import.
 
     # Lane semantics lower unrolled bodies about 30 times faster than the default.
     # The only approximations in use are those of exp and rsqrt, which are good to about 2 ulp.
     params = plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane,
-        approx_math=True,
-        unsafe_no_auto_barriers=not auto_barriers,
-        reduction_scratch_bytes=4 * THREADS * vector_sums,
+        lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, unsafe_no_auto_barriers=not auto_barriers
     )
 
     def kernel(*arrays: Any) -> Any:

@@ -17,7 +17,7 @@ from jconv.norms import VECTORS, Norm
 
 _TUNING_CANDIDATES = 8
 
-TRAITS = Traits(opaque=True, is_untried=True, priority=lambda problem: 1)
+TRAITS = Traits(opaque=True, is_untried=True)
 
 
 def why_not(problem: Problem) -> str | None:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jconv import compat
 from jconv.algorithms.mosaic import activations, launch
 from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.norm import tiling as tilings
@@ -40,12 +39,11 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
     body = _by_group if norm.spec.groups else _by_position
     grid = (1 if norm.spec.groups else images, tiling.lanes)
     outputs = launch.run_kernel(
-        lambda *refs: body(tiling, dict(zip([*read, *written], refs))),
+        lambda *refs: body(tiling, Tiles(tiling.config, interpret), dict(zip([*read, *written], refs))),
         [arrays[name].reshape(shape(name)) for name in read],
         out_type=[jax.ShapeDtypeStruct(shape(name), norm.dtype(name)) for name in written],
         interpret=interpret,
         auto_barriers=False,  # No thread reads what another wrote, but in a sum across warps, which has its own.
-        vector_sums=max(tiling.config.vector, 4),
         grid=grid,
         grid_names=("image", "lane"),
     )
@@ -60,13 +58,10 @@ class _Slab:
     """The channels of one image that a block works on."""
 
     tiling: Tiling
+    tiles: Tiles
     refs: Mapping[str, Any]
     image: Any
     left: Any
-
-    @property
-    def tiles(self) -> Tiles:
-        return Tiles(self.tiling.config)
 
     @property
     def channels(self) -> Any:
@@ -87,7 +82,7 @@ class _Slab:
 
     def store_vectors(self, vectors: Cells, *lane: Any) -> None:
         for name in filter(self.refs.__contains__, vectors):
-            compat.store_from_registers(self.refs[name].at[self.image, *lane, self.channels], vectors[name])
+            self.tiles.store(self.refs[name].at[self.image, *lane, self.channels], vectors[name], ROWS)
 
     def sweep(
         self,
@@ -105,7 +100,8 @@ class _Slab:
         """
         config, tiles, count = self.tiling.config, self.tiles, self.tiling.shape[1]
         is_ragged = count % (config.rows * config.depth) != 0
-        load = lambda name, top: tiles.load(self.at(name, top), COLUMNS if name in STATISTICS else None)
+        along = lambda name: COLUMNS if name in STATISTICS else None
+        load = lambda name, top: tiles.load(self.at(name, top), along(name))
 
         def step(turn: jax.Array, totals: Cells) -> Cells:
             firsts = [(step_at(turn) * config.depth + i) * config.rows for i in range(config.depth)]
@@ -116,7 +112,7 @@ class _Slab:
                 is_new = tiles.iota(ROWS) >= first - top if is_ragged and sums else None
                 totals = {name: total + masked(is_new, found[name]) for name, total in totals.items()}
                 for name in filter(self.refs.__contains__, writes):
-                    compat.store_from_registers(self.at(name, top), found[name].astype(self.refs[name].dtype))
+                    tiles.store(self.at(name, top), found[name], along(name))
             return totals
 
         last = jnp.int32(self.tiling.steps if turns is None else turns)
@@ -124,9 +120,9 @@ class _Slab:
         return {name: total.sum(ROWS) for name, total in totals.items()}
 
 
-def _by_position(tiling: Tiling, refs: Mapping[str, Any]) -> None:
-    norm, tiles, lane = tiling.norm, Tiles(tiling.config), lax.axis_index("lane")
-    slab = _Slab(tiling, refs, lax.axis_index("image"), 0)
+def _by_position(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
+    norm, lane = tiling.norm, lax.axis_index("lane")
+    slab = _Slab(tiling, tiles, refs, lax.axis_index("image"), 0)
     vectors, averaged = slab.spread(slab.vectors(*VECTORS)), lambda tile: tiles.mean(tile, COLUMNS)
 
     def forward(cells: Cells) -> Cells:
@@ -154,9 +150,9 @@ def _by_position(tiling: Tiling, refs: Mapping[str, Any]) -> None:
     slab.store_vectors(totals, lane)
 
 
-def _by_group(tiling: Tiling, refs: Mapping[str, Any]) -> None:
+def _by_group(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
     norm, (_, rows, channels), lane = tiling.norm, tiling.shape, lax.axis_index("lane")
-    tiles, reads, across = Tiles(tiling.config), tilings.streamed(norm), jnp.int32(channels // tiling.config.channels)
+    reads, across = tilings.streamed(norm), jnp.int32(channels // tiling.config.channels)
     pooled = functools.partial(tiles.pooled, width=channels // (norm.spec.groups or 1))
     backwards = lambda turn: tiling.steps - 1 - turn  # What was read last is the likeliest to be in the cache.
 
@@ -192,7 +188,7 @@ def _by_group(tiling: Tiling, refs: Mapping[str, Any]) -> None:
     @pl.loop(jnp.int32(0), _turns(tiling.slabs, lane, tiling.lanes))
     def each_slab(turn: jax.Array) -> None:
         index = turn * tiling.lanes + lane
-        slab = _Slab(tiling, refs, lax.div(index, across), lax.rem(index, across) * tiling.config.channels)
+        slab = _Slab(tiling, tiles, refs, lax.div(index, across), lax.rem(index, across) * tiling.config.channels)
         (backward if norm.is_backward else forward)(slab)
 
 

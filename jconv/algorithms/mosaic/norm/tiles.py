@@ -20,6 +20,7 @@ ROWS, COLUMNS = 0, 1
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     config: Config
+    interpret: bool
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -44,8 +45,22 @@ class Tiles:
         """A tile, or a vector that lies as its sums `along` an axis would."""
         return plgpu.load(ref, *compat.WHOLE_LOAD, layout=self._layout_without(along), optimized=False)
 
+    def store(self, ref: Any, value: jax.Array, along: int | None = None) -> None:
+        if self.interpret:
+            ref[...] = value.astype(ref.dtype)
+            return
+
+        # Pallas's own refuses a vector of one element and, from JAX 0.12, parts of cache lines.
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self._layout_without(along)))
+        def store(_: Any, ref: Any, value: Any) -> None:
+            value.store_untiled(ref, optimized=False)
+
+        store(ref, value.astype(ref.dtype))
+
     def spread(self, vector: jax.Array, along: int) -> jax.Array:
         """A tile of copies. That takes no register, since each thread that had a term of a sum has the sum."""
+        if vector.size == 1:  # Pallas loads one as a scalar.
+            vector = plgpu.layout_cast(vector, self._layout_without(along))
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, (1 - along,)), self.layout)
 
     def mean(self, tile: jax.Array, axis: int) -> jax.Array:

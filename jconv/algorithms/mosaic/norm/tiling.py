@@ -10,7 +10,7 @@ from jconv.norms import VECTORS, Norm
 
 _WARP = 32
 _SECTOR_BYTES = 32  # The least that memory moves.
-_WIDEST_LOAD = 16  # Bytes.
+_VECTORS = (4, 2, 1)  # Mosaic sums no longer ones of float32 across warps.
 _REGISTERS = 200  # What a thread may hold in values, of its 255.
 _BYTES_IN_FLIGHT = 48 * 1024  # Loads that a multiprocessor must have waiting to keep memory busy, with a margin.
 _MOST_DEPTH = 16
@@ -86,9 +86,9 @@ def ranked(norm: Norm) -> list[Config]:
     sizes = [norm.dtype(name).itemsize for name in (*streamed(norm), *norm.results[:1])]
     width = channels // spec.groups if spec.groups else channels
     slabs = [n for n in range(width, channels + 1, width) if channels % n == 0]
-    for slab, vector, threads in itertools.product(slabs, (8, 4, 2, 1), (2**n for n in range(8))):
+    for slab, vector, threads in itertools.product(slabs, _VECTORS, (2**n for n in range(8))):
         tile = Config(slab, vector, threads, 1, 1)
-        if slab % (vector * threads) or vector * max(sizes) > _WIDEST_LOAD or rows < tile.rows:
+        if slab % (vector * threads) or rows < tile.rows:
             continue
         if width > 1 and slab // width > tile.rows:  # A tile's rows serve to pool channels into groups.
             continue

@@ -4,6 +4,7 @@ Every way to write a norm then comes out alike: the mean of `(x - mean)**2`, for
 """
 
 import collections
+import dataclasses
 import heapq
 import itertools
 import math
@@ -15,9 +16,9 @@ import numpy as np
 
 from jconv import formulas
 from jconv.ir.program import Op, Value
-from jconv.transforms.fusion import indexing
 from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32
-from jconv.transforms.fusion.indexing import Index, LostError
+from jconv.transforms.fusion.norm import indexing
+from jconv.transforms.fusion.norm.indexing import Index, LostError
 
 _MOST_OPS, _MOST_TERMS = 96, 24
 
@@ -38,7 +39,8 @@ class Deviation(NamedTuple):
     epsilon: float
 
 
-class Symbol(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Symbol:
     """A statistic's `index` gives the first of its elements."""
 
     name: Value | Mean | Deviation
@@ -177,12 +179,12 @@ class Reading:
     def _summed(self, polynomial: Polynomial, shape: indexing.Shape, axes: tuple[int, ...]) -> Polynomial:
         def term(monomial: Monomial, coefficient: Fraction) -> Polynomial:
             total = {frozenset[Any](): coefficient * math.prod(shape[i] for i in axes)}
-            for (name, index), power in monomial:
-                along = indexing.by_axis(index, shape)
+            for symbol, power in monomial:
+                name, along = symbol.name, indexing.by_axis(symbol.index, shape)
                 over = [pair for i in axes for pair in along[i]]
                 kept = indexing.merged(axis for i, axis in enumerate(along) if i not in axes)
                 if name is self.x and power in (1, 2) and all(stride for _, stride in over):
-                    name, power = Mean(power, indexing.merged([sorted(over, key=lambda pair: -pair[1])])), 1
+                    name, power = Mean(power, indexing.in_order(over)), 1
                 elif not indexing.is_constant(tuple(over)):
                     raise LostError
                 total = product(total, of(Symbol(name, kept), power))

@@ -27,6 +27,11 @@ def merged(parts: Iterable[Iterable[tuple[int, int]]]) -> Index:
     return tuple(found)
 
 
+def in_order(pairs: Iterable[tuple[int, int]]) -> Index:
+    """For a set of elements, in which their order does not matter."""
+    return merged([sorted(pairs, key=lambda pair: -pair[1])])
+
+
 def of(shape: Shape) -> Index:
     """An array's own."""
     return merged([[(math.prod(shape), 1)]])
