@@ -85,6 +85,21 @@ def _with_gelu(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, w[0, 0, 0].astype("float32"), activation="gelu", **keywords)
 
 
+def _norm(x: jax.Array, w: jax.Array, *, algorithm: str, groups: int | None, **_: Any) -> jax.Array:
+    """A layer norm, or with `groups` a group norm. Its scale and bias come from `w`."""
+
+    def norm(x: jax.Array, vector: jax.Array) -> jax.Array:
+        grouped = x.astype("float32").reshape(*x.shape[:-1], groups or 1, -1)
+        n = jax.nn.standardize(grouped, (1, 2, 4) if groups else -1).reshape(x.shape)
+        return jax.nn.silu(n * vector + 2 * vector).astype(x.dtype)
+
+    with jconv.options(algorithm=algorithm):
+        return jconv.accelerate(norm)(x, w[0, 0, 0].astype("float32"))
+
+
+_layer_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": None})
+_group_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": 32})
+
 SAMPLES = {
     "pallas_rows": [
         Sample("both gradients", _grads(jconv.conv, 0, 1), (128, 28, 28, 192), (7, 7), kernels=2),
@@ -105,6 +120,10 @@ SAMPLES = {
         Sample(
             "patches, filter gradient", _grads(jconv.conv, 1), (64, 56, 56, 96), (2, 2), stride=2, kernels=2, dense=192
         ),
+    ],
+    "pallas_norm": [
+        Sample("layer norm", _grads(_layer_norm, 0, 1), (63, 7, 7, 768), (1, 1), kernels=2),
+        Sample("group norm", _grads(_group_norm, 0, 1), (64, 12, 12, 256), (1, 1), "bfloat16", kernels=2),
     ],
 }
 
@@ -141,7 +160,7 @@ def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
     with jconv.options(target=target, tuning="heuristic"), smem_limit:
         jax.jit(f).lower(x, w).compile()
         problems = [site.request.problem for site in sites.of_call(f, (x, w))[1] if site.request]
-    return not any(map(algorithms.load(algorithm).TRAITS.why_only_by_name, problems))
+    return not any(algorithms.load(algorithm, each.work).TRAITS.why_only_by_name(each) for each in problems)
 
 
 @contextlib.contextmanager
@@ -182,7 +201,8 @@ def faults_on(target: str) -> list[str]:
 
 
 def kernels_without_samples() -> list[str]:
-    return [name for name in algorithms.NAMES if algorithms.load(name).TRAITS.opaque and not SAMPLES.get(name)]
+    names = (*algorithms.NAMES, *algorithms.NORM_NAMES)
+    return [name for name in names if name.startswith("pallas_") and not SAMPLES.get(name)]
 
 
 def main(_: Sequence[str]) -> None:

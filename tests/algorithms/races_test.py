@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jconv
 from jconv import compat
+from tests.algorithms import pallas_norm_test as norms
 from tests.algorithms import pallas_pointwise_test as pointwise
 from tests.algorithms.pallas_rows_fused_test import fused, operands, outputs_and_gradients
 from tests.algorithms.pallas_rows_test import ROWS, random_ranking
@@ -74,6 +75,14 @@ class RacesTest(ConvTestCase):
         with finding_races(**patches) as reports, pointwise.random_tilings(seed):
             jax.block_until_ready(pointwise.with_gradients(layer, case, arrays))
         self.assertEqual(bool(reports), bool(dropped), reports[:1])
+
+    @parameterized.parameters(sample([None, 4], 1))
+    def test_norms(self, groups):
+        """Whole tiles cover these rows. A last tile that is moved up stores what another block may."""
+        norm = norms.norm_of((2, 256, 16), groups, norms.EVERY_STEP, "silu")
+        with finding_races() as reports:
+            jax.block_until_ready(norms.with_gradients(norm, norms.operands(norm)))
+        self.assertEmpty(reports)
 
     @parameterized.named_parameters(
         ("fence", dict(commit_smem=lambda: None)),

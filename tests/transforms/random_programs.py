@@ -21,7 +21,7 @@ from jax import lax
 import jconv
 import precision
 from jconv.algorithms import Device
-from jconv.transforms.fusion import card, driver, layer
+from jconv.transforms.fusion import card, driver, layer, norm
 from tests.transforms.programs import WRAPPERS
 
 N = 4
@@ -260,6 +260,22 @@ def _activated_norm(h, draw):
     return draw.pointwise(draw.pick(jax.nn.silu, draw.activation)(draw.pick(by_image, draw.affine, lambda y: y)(y)))
 
 
+def _norm_within_images(h, draw):
+    """A layer, RMS or group norm, whose mean, squares or vectors may be of other axes or arrays."""
+    h = draw.pick(draw.copy, lambda h: draw.copy(h) + draw.vector(h), lambda h: h + draw.vector(h, 0))(h)
+    shape = draw.pick(SHAPE, (*SHAPE[: draw.axis], 2, 2, *SHAPE[draw.axis + 1 :]))
+    x, inner = h.reshape(shape), (draw.axis + len(shape) - 4,)
+    by_group = tuple(i for i in range(1, len(shape)) if i != draw.axis)
+    axes = draw.pick(inner, inner, by_group, by_group, by_group, (2,))
+    mean = lambda x: x.mean(draw.pick(*[axes] * 8, inner, by_group), keepdims=True)
+    centred = x - mean(x) if draw.pick(True, True, False) else x
+    squares = *[lambda: mean(centred**2)] * 4, lambda: jnp.maximum(mean(x * x) - mean(x) ** 2, 0), lambda: mean(x * x)
+    n = draw.pick(lambda v: centred * lax.rsqrt(v), lambda v: centred / jnp.sqrt(v))(draw.pick(*squares)() + 1e-3)
+    by_image = lambda y: y * (1 + draw.vector(y, 0) * draw.vector(y)) + draw.vector(y, draw.pick(0, 0, 2))
+    y = draw.pick(by_image, lambda y: y)(draw.affine(n.reshape(SHAPE)))
+    return draw.pointwise(draw.activation(y + draw.copy(h) if draw.pick(True, False) else y))
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -283,6 +299,7 @@ BLOCKS = {
     "attention": _attention,
     "upsampling": _upsampled,
     "an activated norm": _activated_norm,
+    "a norm within images": _norm_within_images,
 }
 
 # The mean and the spread of each channel of the input.
@@ -325,17 +342,20 @@ class Program:
     def __str__(self):
         return f"program {self.seed} ({'; '.join(f'{name}, {wrapper}' for name, wrapper, _ in self.blocks)})"
 
+    @contextlib.contextmanager
     def card(self):
-        """These layers are too small for any kernel. Around joins and MLPs, every 1x1 layer is taken to have one."""
-        if {"a residual join", "an MLP"}.isdisjoint(name for name, *_ in self.blocks):
-            return contextlib.nullcontext()
-        takes_steps = layer.takes_steps
+        """Some patterns wait for a card. These layers are too small for its kernels, unless a block is about one."""
+        names, takes_steps = {name for name, *_ in self.blocks}, layer.takes_steps
         is_pointwise = lambda spec: spec.is_dense and spec.is_pointwise
-        return mock.patch.multiple(
-            layer,
-            may_take_steps=lambda *_: True,
-            takes_steps=lambda work, options: is_pointwise(work.spec) or takes_steps(work, options),
-        )
+        with contextlib.ExitStack() as stack:
+            patch = lambda module, **changes: stack.enter_context(mock.patch.multiple(module, **changes))
+            patch(card, current=lambda: Device("cuda", None, (9, 0)))
+            if "a norm within images" in names:
+                patch(norm, why_no_kernel_for=lambda *_: None)
+            if names & {"a residual join", "an MLP"}:
+                takes = lambda work, options: is_pointwise(work.spec) or takes_steps(work, options)
+                patch(layer, may_take_steps=lambda *_: True, takes_steps=takes)
+            yield
 
     def weights(self, values):
         rng, (mean, spread) = np.random.default_rng(self.seed), VALUES[values]
@@ -397,7 +417,6 @@ def _with_derivatives(f, count):
         results, moved = jax.jvp(first, args[:count], direction[:count])
         return results | {"tangent": moved["value"], "second derivative": moved["gradient"]}
 
-    @mock.patch.object(card, "current", lambda: Device("cuda", None, (9, 0)))  # Some patterns wait for a card.
     def named(*args):
         leaves = jax.tree.leaves_with_path(run(*args))
         return {jax.tree_util.keystr(path, simple=True, separator=" "): np.float64(leaf) for path, leaf in leaves}
