@@ -33,17 +33,15 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     wanted = card.current() or options.current().interpret
     if not wanted or op.is_backward or (x := recognition.input_of(graph, op)) is None:
         return None
-    reading, why = Reading(graph, x), None
-    for value in reversed(reading.found):
+    reading, outcome = Reading(graph, x), None
+    for value in reversed(reading.found):  # The most steps first.
         if (found := recognition.as_normalised(reading, value, op)) is None:
             continue
         if recognition.spans_the_batch(found):  # A batch norm has other patterns.
             return None
-        rewrite = _rewrite(reading, found, op)
-        if isinstance(rewrite, Rewrite):
-            return rewrite
-        why = why or rewrite
-    return why
+        if isinstance(outcome := _rewrite(reading, found, op), Rewrite):
+            break
+    return outcome
 
 
 def _ops_between(reading: Reading, value: Value) -> set[Op] | None:
