@@ -235,6 +235,12 @@ class PlanTest(FusionTestCase):
         self.assertEmpty(rows)
         self.assertRegex(next(miss.reason for miss in rows.misses if miss.pattern == "norm"), "only by name")
 
+    def test_symbolic_sizes_are_left(self):
+        x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16"), jnp.float32)
+        f = lambda x, w: standard(x) * standard(w).sum(0) + (standard(w)[None] * x[:, None]).sum(1)
+        with jconv.options(target="sm_90"):
+            self.assertEmpty(norms(jconv.accelerate(f), x, jnp.ones((256, C))))
+
     def test_its_name_leaves_convolutions_free(self):
         f = lambda x, w: standard(jconv.conv(x, w, padding="SAME")).sum()
         with jconv.options(target="sm_90", algorithm="pallas_norm"):

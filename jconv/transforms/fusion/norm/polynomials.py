@@ -80,6 +80,10 @@ def symbols(polynomial: Polynomial) -> set[Symbol]:
     return {symbol for monomial in polynomial for symbol, _ in monomial}
 
 
+def can_follow(value: Value) -> bool:
+    return fits_float32(value.dtype) and all(isinstance(n, int) and n for n in value.aval.shape)
+
+
 class Reading:
     """`found` has, in the program's order, each value that `x` leads to through ops that polynomials can follow."""
 
@@ -94,7 +98,7 @@ class Reading:
             if not graph.is_free(op) or len(op.outputs) != 1 or (result := op.outputs[0]) in self.found:
                 continue
             try:
-                if fits_float32(result.dtype) and len(polynomial := self._follow(op)) <= _MOST_TERMS:
+                if can_follow(result) and len(polynomial := self._follow(op)) <= _MOST_TERMS:
                     self.found[result] = polynomial
             except LostError:
                 continue

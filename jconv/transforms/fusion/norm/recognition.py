@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion import moments, steps
-from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32, holds
+from jconv.transforms.fusion.graph import VIEWS, Graph, holds
 from jconv.transforms.fusion.norm import indexing, polynomials
 from jconv.transforms.fusion.norm.indexing import Index, LostError
 from jconv.transforms.fusion.norm.polynomials import Deviation, Mean, Polynomial, Reading, Symbol
@@ -49,7 +49,7 @@ def input_of(graph: Graph, root: Op) -> Value | None:
         if not (is_move or is_centring or moments.is_square(maker)) or source.aval.size != x.aval.size:
             break
         x, is_squared = source, (is_squared and is_move) or moments.is_square(maker)
-    return x if fits_float32(x.dtype) and isinstance(x.aval.size, int) and x.aval.size else None
+    return x if polynomials.can_follow(x) else None
 
 
 def _is_a_statistic(graph: Graph, value: Value) -> bool:
