@@ -3,16 +3,18 @@
     python -m benchmarks.layers --docs
 
 A layer's time is that of every kernel of its forward pass and of its `jax.vjp`, on a cold cache. Results are compared
-with XLA's before they are timed. jconv is also timed with its kernels switched off, as it runs on an older card.
-With `--docs` the tables and the plot of `docs/performance.md` are rewritten.
+with XLA's before they are timed. jconv is also timed with its kernels switched off, as it runs on a T4.
+With `--docs` the tables and the plot of `docs/performance.md` are rewritten. With `--plain_loads` every layer
+that `pallas_rows` takes runs on it with plain loads, as a card without the copy engine would run it.
 """
 
+import contextlib
 import functools
 import json
 import os
 import pathlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -31,6 +33,7 @@ _GROUPS = flags.DEFINE_list("groups", [], "Only these groups, such as 7x7.")
 _PEERS = flags.DEFINE_list("torch_suites", ["main"], "The suites on which PyTorch is timed too.")
 _WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compile at once.")
 _DOCS = flags.DEFINE_bool("docs", False, "Write the figures into docs/performance.md.")
+_PLAIN = flags.DEFINE_bool("plain_loads", False, "Time pallas_rows with plain loads, on the layers that it takes.")
 _OUT = flags.DEFINE_string("out", None, "A JSON file for the measurements.")
 
 # Both sides round their results, XLA's float32 products may be TF32, and cuDNN may sum a long filter in half.
@@ -79,15 +82,31 @@ def _torch_us(layer: Layer, channels_last: bool, timed: bool = True) -> list[flo
     return times
 
 
-def _prepare(job: tuple[str, Layer, bool]) -> Callable[[], dict[str, Any]]:
-    suite, layer, with_torch = job
+@contextlib.contextmanager
+def _plain_loads() -> Iterator[None]:
+    with mock.patch.object(launch, "has_fast_copies", return_value=False), jconv.options(algorithm="pallas_rows"):
+        yield
+
+
+def _takes_plain_loads(layer: Layer) -> bool:
+    try:
+        with _plain_loads():
+            jconv.plan(*structs(layer)[:2], **layer.keywords, platform="cuda")
+    except jconv.UnsupportedError:
+        return False
+    return True
+
+
+def _prepare(job: tuple[str, Layer, bool, bool]) -> Callable[[], dict[str, Any]]:
+    suite, layer, with_torch, plain = job
     draw = random_inputs(layer)
     start = time.perf_counter()
-    programs = {"jconv": _compile(layer, ours)}
-    compile_s = time.perf_counter() - start
+    with _plain_loads() if plain else contextlib.nullcontext():
+        programs = {"jconv": _compile(layer, ours)}
+        compile_s = time.perf_counter() - start
+        algorithms = {"jconv": _algorithms(layer)}
     programs["xla"] = _compile(layer, xla)
-    algorithms = {"jconv": _algorithms(layer)}
-    with mock.patch.object(launch, "why_no_kernels", return_value="switched off, as on an older card"):
+    with mock.patch.object(launch, "why_no_kernels", return_value="switched off, as on a T4"):
         programs["portable"], algorithms["portable"] = _compile(layer, ours), _algorithms(layer)
     arrays = draw(1)[0]
     results = {name: [f(*arrays) for f in passes] for name, passes in programs.items()}
@@ -122,11 +141,14 @@ def _prepare(job: tuple[str, Layer, bool]) -> Callable[[], dict[str, Any]]:
 def main(argv: list[str]) -> int:
     if _DOCS.value and _GROUPS.value:
         raise app.UsageError("--docs needs every group; give these to --out, and merge them with benchmarks.report")
+    if _DOCS.value and _PLAIN.value:
+        raise app.UsageError("--docs is for the default kernels; give --plain_loads an --out")
     jobs = [
-        (suite, layer, suite in _PEERS.value)
+        (suite, layer, suite in _PEERS.value, _PLAIN.value)
         for suite in _SUITES.value
         for layer in catalog.SUITES[suite]
         if not _GROUPS.value or layer.group in _GROUPS.value
+        if not _PLAIN.value or _takes_plain_loads(layer)
     ]
     rows = timing.prepare_together_then_time(_prepare, jobs, _WORKERS.value)
     run = {

@@ -26,6 +26,9 @@ PARTITIONER_ADDS_REPLICAS = jax.__version_info__ < (0, 12)
 # On compute capability 12, Mosaic turns each load of the copy engine into a call to the driver. Retired with 0.11.
 COPIES_CALL_THE_DRIVER_ON_12 = jax.__version_info__ < (0, 12)
 
+# Mosaic begins every kernel with instructions of compute capability 9.0. Retired with 0.10.
+MOSAIC_NEEDS_HOPPER = jax.__version_info__ < (0, 11)
+
 # What Pallas's `load` takes after a reference to read all of it. Retired with 0.10.
 WHOLE_LOAD = ((),) if jax.__version_info__ < (0, 11) else ()
 

@@ -25,12 +25,14 @@ from jconv.algorithms.mosaic import arch
 from jconv.planning import targets
 from jconv.reports import sites
 
-_WITH_KERNELS = [name for name, capability in targets.CAPABILITIES.items() if arch.CARDS[capability].has_copy_engine]
+_WITH_KERNELS = [name for name, capability in targets.CAPABILITIES.items() if capability >= arch.AMPERE]
 _TARGETS = flags.DEFINE_multi_enum("target", _WITH_KERNELS, _WITH_KERNELS, "The cards to compile for.")
+# These two have the same instructions, registers and shared memory, so each takes half of every kernel's samples.
+_SHARES = {"sm_86": slice(0, None, 2), "sm_89": slice(1, None, 2)}
 
 _DESCRIPTION = """
 gpu_device_info {{
-  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}
+  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
   core_count: {card.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -108,6 +110,7 @@ SAMPLES = {
         Sample("both gradients", _grads(jconv.conv, 0, 1), (32, 14, 14, 384), (3, 3), "float32", kernels=2),
         Sample("both gradients", _grads(jconv.conv, 0, 1), (2, 16, 28, 28, 64), (3, 3, 3), kernels=2),
         Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 192), (3, 3), kernels=2),
+        Sample("plain loads on any card", jconv.conv, (128, 28, 28, 58), (3, 3), "bfloat16"),
     ],
     "pallas_banded": [
         Sample("forward", jconv.conv, (16, 14, 14, 128), (13, 13), "bfloat16"),
@@ -143,7 +146,8 @@ def set_up() -> None:
 def absent_card(target: str) -> jax.sharding.Sharding:
     """Arrays with this sharding are compiled for the card."""
     major, minor = targets.CAPABILITIES[target]
-    description = _DESCRIPTION.format(major=major, minor=minor, card=arch.CARDS[major, minor])
+    extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    description = _DESCRIPTION.format(major=major, minor=minor, extension=extension, card=arch.CARDS[major, minor])
     topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
@@ -175,7 +179,7 @@ def assembled(target: str) -> Iterator[list[tuple[int, int]]]:
         finally:
             os.dup2(stdout.fileno(), 1)
         reports.seek(0)
-        pattern = rf"for '{target}a'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+        pattern = rf"for '{target}a?'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
         kernels += [(int(spilled), int(used)) for spilled, used in re.findall(pattern, reports.read(), re.DOTALL)]
 
 
@@ -197,7 +201,10 @@ def faults(algorithm: str, sample: Sample, target: str) -> list[str]:
 
 def faults_on(target: str) -> list[str]:
     set_up()
-    return [fault for name, samples in SAMPLES.items() for sample in samples for fault in faults(name, sample, target)]
+    taken = _SHARES.get(target, slice(None))
+    return [
+        fault for name, every in SAMPLES.items() for sample in every[taken] for fault in faults(name, sample, target)
+    ]
 
 
 def kernels_without_samples() -> list[str]:

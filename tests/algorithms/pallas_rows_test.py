@@ -213,7 +213,7 @@ class LoweringTest(parameterized.TestCase):
         self.assertEqual(text.count("custom_call @mosaic_gpu"), 2)
 
     @parameterized.parameters(
-        (depthwise((2, 8, 8, 12), (3, 3), dtype="float16"), "a multiple of 8 channels, not 12"),
+        (depthwise((2, 8, 8, 1), (3, 3), dtype="float16"), "a channel each, and this layer has one"),
         (depthwise((2, 40, 40, 8), (31, 31)), "31x31 taps .* do not fit in a thread's registers"),
         (depthwise((2, 8, 8, 16), (3, 3), dtype="int8"), "not int8"),
     )

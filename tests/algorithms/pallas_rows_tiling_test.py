@@ -13,7 +13,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental.mosaic.gpu import core as mosaic_core
 
-from jconv import testing
+from jconv import compat, testing
 from jconv.algorithms import Device, Problem
 from jconv.algorithms.mosaic import rows
 from jconv.algorithms.mosaic.rows import coordinates
@@ -68,8 +68,9 @@ class Model:
 
     def step(self, at, n, steps, multiply, rows, window):
         tiling, task = self.tiling, self.task
-        in_halo, in_window, finished = at.halo_mask(n), at.window_mask(n, steps), at.finished_mask(n, steps)
+        in_halo, in_window, finished = at.halo_mask(n, steps), at.window_mask(n, steps), at.finished_mask(n, steps)
         owned_indices = list(np.ndindex(*tiling.owned_box, task.owned_multiplier))
+        self.check_plain_loads(at, n, steps, owned_indices)
         starts = at.window_starts(n)
         for row, *rest in owned_indices if task.filter_grad else ():
             index = (row + tiling.stream.carry, *rest)
@@ -90,6 +91,24 @@ class Model:
             if cell := self.cell(task.owns, starts, index):
                 self.out[cell] = rows[index]
                 self.writes[cell] += 1
+
+    def check_plain_loads(self, at, n, steps, owned_indices):
+        """Their masks must let through just the cells that the copy engine finds inside the arrays."""
+        tiling, task, owned = self.tiling, self.task, at.owned_starts(n)
+
+        def check(side, copy_starts, indices, starts, mask, rows_ahead=0):
+            for index in indices:
+                moved = (index[0] + rows_ahead, *index[1:])
+                position = (start + i * axis.pitch for start, i, axis in zip(starts, moved, tiling.axes))
+                cell = (*position, index[-1]) if kept(mask, moved) else None
+                assert cell == self.cell(side, copy_starts, index), (tiling, n, side, index)
+
+        check(task.reads, at.halo_starts(n), self.links, at.halo_starts(n), at.halo_mask(n, tiling.steps))
+        if task.filter_grad:
+            in_window = at.window_mask(n, tiling.steps)
+            check(task.owns, at.window_starts(n), owned_indices, owned, in_window, tiling.stream.carry)
+        if task.convolves:
+            check(task.owns, at.finished_starts(n), owned_indices, owned, at.finished_mask(n, steps))
 
     def enter(self, side, starts, index, wanted):
         value = self.arrays[side][cell] if (cell := self.cell(side, starts, index)) else 0
@@ -158,6 +177,7 @@ class SharedMemoryTest(parameterized.TestCase):
         """On an H100 this layer's blocks take about 150 KiB."""
         ones, layout = (1, 1), Layout.channels_last(2)
         spec = ConvSpec(64, (112, 112), (3, 3), 96, 96, 96, (2, 2), (ones, ones), ones, False, layout, FLOAT32)
+        self.enter_context(mock.patch.object(compat, "COPIES_CALL_THE_DRIVER_ON_12", False))
         problem = Problem.of(pass_name, spec, FLOAT32, Device("cuda", "RTX 5090", (12, 0), 170))
         run = jax.jit(lambda a, b: rows.run(problem, rows.configs(problem)[0], a, b))
         operands = (jax.ShapeDtypeStruct(shape, FLOAT32) for shape in problem.operand_shapes)

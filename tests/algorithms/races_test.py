@@ -43,13 +43,14 @@ def finding_races(**patches):
     finally:
         jax.clear_caches()
     # Warm-up steps all store past the array's end, and the detector does not know that those stores are dropped.
-    reports += [r for r in printed.getvalue().split("RACE DETECTED")[1:] if "read of" in r or r.count("Block.emit") < 2]
+    reports += [r for r in printed.getvalue().split("RACE DETECTED")[1:] if "read of" in r or r.count(".emit") < 2]
 
 
 @unittest.skipIf(ON_GPU or not compat.HAS_GPU_INTERPRETER, "needs the interpreter of JAX 0.11, on a CPU")
 class RacesTest(ConvTestCase):
     @parameterized.parameters(
         (ROWS, LONG),
+        (ROWS, depthwise((3, 5, 3, 3), (3, 3), stride=(2, 1), padding=2)),  # With plain loads.
         ("pallas_banded", depthwise((3, 20, 20, 1), (13, 13), padding="SAME", dtype="float16")),
     )
     def test_three_passes(self, algorithm, case):

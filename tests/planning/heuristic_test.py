@@ -9,7 +9,7 @@ from jconv.layout import Layout
 from jconv.planning import heuristic
 from jconv.spec import PASSES, ConvSpec
 
-CPU, A100, H100 = Device("cpu"), Device("cuda", "A100", (8, 0)), Device("cuda", "H100", (9, 0))
+CPU, T4, H100 = Device("cpu"), Device("cuda", "T4", (7, 5)), Device("cuda", "H100", (9, 0))
 
 
 def layer(taps, stride=1, dilation=1, batch=32, inputs=64, groups=64, dtype="float16"):
@@ -33,11 +33,11 @@ class HeuristicTest(parameterized.TestCase):
         (H100, layer((31, 31), dtype="float32"), "banded"),
         (H100, layer((3, 3), groups=1), "xla"),
         (H100, layer((13, 13), inputs=1, groups=1), "xla"),
-        (A100, layer((31, 31)), "banded"),
-        (A100, layer((4,)), "shifts"),
-        (A100, layer((31,)), "banded"),
-        (A100, layer((7, 7), dilation=3), "banded"),
-        (A100, layer((3, 3), dilation=6), "shifts"),
+        (T4, layer((31, 31)), "banded"),
+        (T4, layer((4,)), "shifts"),
+        (T4, layer((31,)), "banded"),
+        (T4, layer((7, 7), dilation=3), "banded"),
+        (T4, layer((3, 3), dilation=6), "shifts"),
         (Device("cuda"), layer((31, 31)), "banded"),
         (Device("tpu"), layer((3, 3)), "xla"),
         (CPU, layer((7, 7)), "shifts"),
@@ -55,14 +55,14 @@ class HeuristicTest(parameterized.TestCase):
         (layer((21, 1)), ["shifts", "shifts", "xla"]),
     )
     def test_an_older_card_keeps_what_cudnn_does_well(self, spec, expected):
-        self.assertEqual([pick(A100, spec, name) for name in PASSES], expected)
+        self.assertEqual([pick(T4, spec, name) for name in PASSES], expected)
 
     @parameterized.parameters(
         (CPU, layer((31, 31)), "fft"),
         (CPU, layer((13, 13)), "banded"),
-        (A100, layer((31, 31), dtype="float32"), "fft"),
-        (A100, layer((31, 31)), "banded"),
-        (A100, layer((4097,)), "fft"),
+        (T4, layer((31, 31), dtype="float32"), "fft"),
+        (T4, layer((31, 31)), "banded"),
+        (T4, layer((4097,)), "fft"),
     )
     def test_a_transform_that_is_allowed_is_picked_only_where_it_is_faster(self, device, spec, algorithm):
         self.assertEqual(pick(device, spec, "forward", approximate=True), algorithm)

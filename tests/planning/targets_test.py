@@ -24,7 +24,7 @@ from tests.planning import fakes
 
 SMALL = cases.depthwise((2, 6, 128), (2,))
 LARGE = cases.depthwise((16, 32, 32, 8), (31, 31), padding="SAME", dtype="float16")
-A100, H100 = Device("cuda", "NVIDIA A100", (8, 0), 108), Device("cuda", "NVIDIA H100", (9, 0))
+T4, H100 = Device("cuda", "Tesla T4", (7, 5), 40), Device("cuda", "NVIDIA H100", (9, 0))
 
 
 def layer(x, w, **keywords):
@@ -71,7 +71,7 @@ def mosaics_archs():
 class PlanTest(fakes.CacheTestCase):
     @parameterized.parameters(
         ("sm_75", "shifts", "banded", "compute capability 7.5 lacks"),
-        ("sm_80", "shifts", "banded", "compute capability 8.0 lacks"),
+        ("sm_80", "pallas_rows", "banded", "compute capability 8.0 lacks"),
         ("sm_90", "pallas_rows", "pallas_banded", None),
         ("sm_100", "pallas_rows", "banded", "compute capability 10.0 lacks"),
         ("portable", "shifts", "banded", "the target is 'portable'"),
@@ -84,7 +84,7 @@ class PlanTest(fakes.CacheTestCase):
                 with self.assertRaisesRegex(jconv.UnsupportedError, why_not_bands):
                     forward_plan(LARGE, algorithm="pallas_banded")
 
-    @parameterized.parameters(("sm_90", ("conv", "bias", "relu")), ("sm_80", ()))
+    @parameterized.parameters(("sm_90", ("conv", "bias", "relu")), ("sm_80", ("conv", "bias", "relu")), ("sm_75", ()))
     def test_explain_shows_what_the_card_would_fuse(self, target, fused):
         @jconv.options(target=target)
         def block(x, w, bias):
@@ -100,13 +100,15 @@ class PlanTest(fakes.CacheTestCase):
             (row,) = jconv.explain(lambda *arrays: jconv.fused_conv(*arrays, activation="relu"), *operands)
         self.assertEqual(row.fused, fused)
 
-    def test_the_row_kernel_needs_its_name_where_loads_call_the_driver(self):
-        with jconv.options(target="sm_120"):
-            with mock.patch.object(compat, "COPIES_CALL_THE_DRIVER_ON_12", True):
-                self.assertRegex(forward_plan().reason, "not pallas_rows, as .* driver, so it is used only by name")
-                self.assertEqual(forward_plan(algorithm="pallas_rows").algorithm, "pallas_rows")
-            with mock.patch.object(compat, "COPIES_CALL_THE_DRIVER_ON_12", False):
-                self.assertEqual(forward_plan().algorithm, "pallas_rows")
+    @parameterized.parameters(True, False)
+    def test_the_row_kernel_has_plain_loads_where_copies_call_the_driver(self, they_do):
+        with (
+            machine(),
+            jconv.options(target="sm_120"),
+            mock.patch.object(compat, "COPIES_CALL_THE_DRIVER_ON_12", they_do),
+        ):
+            text = lowered_for_cuda(layer, *SMALL.operands())
+        self.assertEqual(("ld.global.nc" in text, "cp.async" in text), (they_do, not they_do))
 
     @parameterized.parameters(("sm_91", ""), ("A100", "did you mean 'sm_80'"), (90, ""), (["sm_90"], ""))
     def test_an_unknown_name_lists_the_known_ones(self, target, hint):
@@ -133,7 +135,7 @@ class ProgramTest(fakes.CacheTestCase):
 
     def test_one_jitted_function_is_exported_for_each_target_with_its_gradients(self):
         step = jax.jit(layer)
-        for target, archs in [("sm_100", {(10, 0)}), ("sm_80", set()), ("portable", set())]:
+        for target, archs in [("sm_100", {(10, 0)}), ("sm_75", set()), ("portable", set())]:
             with self.subTest(target), mosaics_archs() as seen:
                 with jconv.options(target=target):
                     exported = export.export(step, platforms=["cpu", "cuda"])(self.x, self.w)
@@ -167,15 +169,15 @@ class ProgramTest(fakes.CacheTestCase):
             self.assert_close(jax.jit(layer)(self.x, self.w), testing.conv(self.x, self.w, **SMALL.keywords))
 
     def test_a_card_is_not_given_the_kernels_of_another(self):
-        with machine(A100), jconv.options(target="sm_90"):
+        with machine(T4), jconv.options(target="sm_90"):
             self.assertNotIn("mosaic_gpu", lowered_for_cuda(layer, self.x, self.w))
-            with self.assertRaisesRegex(jconv.UnsupportedError, "this card has 8.0"):
+            with self.assertRaisesRegex(jconv.UnsupportedError, "this card has 7.5"):
                 lowered_for_cuda(lambda x, w: layer(x, w, algorithm="pallas_rows"), self.x, self.w)
             self.assertIn("mosaic_gpu", export.export(jax.jit(layer), platforms=["cuda"])(self.x, self.w).mlir_module())
 
     def test_a_host_with_too_little_shared_memory_says_what_to_do(self):
         self.enter_context(mosaic_core.artificial_shared_memory_limit(1024))
-        with machine(A100), jconv.options(target="sm_90"), self.assertRaisesRegex(ValueError, "JAX_PLATFORMS=cpu"):
+        with machine(T4), jconv.options(target="sm_90"), self.assertRaisesRegex(ValueError, "JAX_PLATFORMS=cpu"):
             export.export(jax.jit(layer), platforms=["cuda"])(self.x[:1], self.w)
 
     def test_the_store_keeps_a_kernel_for_each_target(self):
@@ -189,7 +191,7 @@ class ProgramTest(fakes.CacheTestCase):
     def test_a_frozen_function_follows_the_target_of_its_call(self):
         with jconv.options(target="sm_90"):
             frozen = jconv.freeze(precision.autocast(lambda x: jconv.conv(x, self.w, **SMALL.keywords)), self.x)
-        for target, has_kernel in [("portable", False), (None, True), ("sm_80", False)]:
+        for target, has_kernel in [("portable", False), (None, True), ("sm_75", False)]:
             with jconv.options(target=target):
                 text = export.export(jax.jit(frozen), platforms=["cuda"])(self.x).mlir_module()
             self.assertEqual("mosaic_gpu" in text, has_kernel, target)
@@ -197,22 +199,22 @@ class ProgramTest(fakes.CacheTestCase):
 
 class PlacementTest(fakes.CacheTestCase):
     def test_the_default_device_says_which_of_two_cards_runs_it(self):
-        with machine(A100, H100) as (first, second):
+        with machine(T4, H100) as (first, second):
             for device, has_kernel in [(second, True), (first, False)]:
                 with jax.default_device(device):
                     self.assertEqual(forward_plan().algorithm == "pallas_rows", has_kernel)
                     self.assertEqual("mosaic_gpu" in lowered_for_cuda(layer, *SMALL.operands()), has_kernel)
 
     def test_a_mesh_says_so_too(self):
-        for kind, card in [(H100.kind, H100), ("cpu", A100), ("absent", Device("cuda"))]:
+        for kind, card in [(H100.kind, H100), ("cpu", T4), ("absent", Device("cuda"))]:
             device = dataclasses.replace(jax.make_mesh((1,), ("a",)).abstract_mesh.abstract_device, device_kind=kind)
             mesh = jax.sharding.AbstractMesh((1,), ("a",), abstract_device=device)
-            with machine(A100, H100):
-                self.assertEqual(targets.device_for(A100, mesh, None), card)
+            with machine(T4, H100):
+                self.assertEqual(targets.device_for(T4, mesh, None), card)
 
     def test_no_kernel_runs_while_the_card_could_be_either(self):
         store.warn_once.cache_clear()
-        with machine(H100, A100), self.assertLogs("absl", "WARNING"):
+        with machine(H100, T4), self.assertLogs("absl", "WARNING"):
             self.assertIn("set jax.default_device", forward_plan(platform="cuda").rejected["pallas_rows"])
         with machine(H100, dataclasses.replace(H100, kind="NVIDIA H200")):
             self.assertEqual(forward_plan(platform="cuda").algorithm, "pallas_rows")

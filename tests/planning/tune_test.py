@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import algorithms, compat, testing
 from jconv.planning import heuristic, options
-from jconv.planning.tuning import entries, stopwatch, tuner
+from jconv.planning.tuning import checks, entries, stopwatch, tuner
 from tests import cases
 from tests.planning import fakes
 from tests.planning.fakes import KERNEL, Tile
@@ -76,6 +76,14 @@ class ChoosingTest(fakes.FakeKernelTestCase):
         self.kernel.fuses, self.times = True, dict(xla=50)
         jconv.tune(jax.grad(fakes.loss), self.x, self.w)
         self.assertEqual(self.launches(fakes.gradients, self.x, self.w), [("both_grads", None, 4)])
+
+    @parameterized.parameters((True, KERNEL), (False, "xla"))
+    def test_a_kernel_that_the_heuristic_puts_last_is_timed_on_an_untried_card(self, is_untried, winner):
+        self.enter_context(mock.patch.object(checks, "is_untried", return_value=is_untried))
+        self.enter_context(mock.patch.object(heuristic, "ranking", lambda problem: ["xla", "shifts", KERNEL]))
+        self.times[2] = 10
+        jconv.tune(fakes.layer, self.x, self.w)
+        self.assertEqual(self.forward_plan().algorithm, winner)
 
     def test_a_named_algorithm_has_its_tiles_tuned(self):
         self.times = {2: 50, "xla": 1}

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv import compat
-from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.protocol import Problem
+from jconv.algorithms.mosaic.arch import AMPERE, HOPPER, Arch
+from jconv.algorithms.protocol import Device, Problem
 
 THREADS = 128  # One warpgroup.
 BOX_LIMIT = 256  # The most elements that the copy engine (TMA) moves along one axis.
@@ -29,8 +29,10 @@ def why_no_kernels(problem: Problem) -> str | None:
         return None if compat.HAS_GPU_INTERPRETER else "interpreting kernels needs JAX 0.11 or later"
     if device.platform != "cuda":
         return f"needs an NVIDIA GPU, and this is a {device.platform}; options(interpret=True) simulates one"
-    if device.compute_capability and not Arch.of(device).has_copy_engine:
-        return "needs compute capability 9.0; this card has {}.{}".format(*device.compute_capability)
+    if device.compute_capability and device.compute_capability < AMPERE:
+        return "needs compute capability 8.0; this card has {}.{}".format(*device.compute_capability)
+    if device.compute_capability and device.compute_capability < HOPPER and compat.MOSAIC_NEEDS_HOPPER:
+        return "kernels for compute capability {}.{} need JAX 0.11 or later".format(*device.compute_capability)
     return None
 
 
@@ -42,11 +44,9 @@ def why_no_wgmma(problem: Problem) -> str | None:
     return why_no_kernels(problem)
 
 
-def why_copies_are_slow(problem: Problem) -> str | None:
-    major, _ = problem.device.compute_capability or (0, 0)
-    if major == 12 and compat.COPIES_CALL_THE_DRIVER_ON_12:
-        return "on compute capability 12, JAX before 0.12 turns each of its loads into a call to the driver"
-    return None
+def has_fast_copies(device: Device) -> bool:
+    major, _ = device.compute_capability or HOPPER
+    return Arch.of(device).has_copy_engine and not (major == 12 and compat.COPIES_CALL_THE_DRIVER_ON_12)
 
 
 def store_is_flat(box: Sequence[int], shape: Sequence[int]) -> bool:

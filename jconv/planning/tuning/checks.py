@@ -27,8 +27,8 @@ def is_untried(device: Device) -> bool:
 
 def applies(problem: Problem, options: Options) -> bool:
     """Whether its kernels are checked before they are used. They cannot be on a card that is absent."""
-    named = (algorithms.load(name, problem.work) for name in options.named_for(problem.work))
-    is_new = is_untried(problem.device) or any(algorithm.TRAITS.is_untried for algorithm in named)
+    named = (algorithms.load(name, problem.work).TRAITS for name in options.named_for(problem.work))
+    is_new = is_untried(problem.device) or any(each.is_untried or each.why_only_by_name(problem) for each in named)
     return is_new and problem.device.kind is not None and not problem.interpret
 
 

@@ -16,7 +16,7 @@ from jconv import promotion
 from jconv.planning import candidates
 from jconv.planning.candidates import Request
 from jconv.planning.plans import Plan
-from jconv.planning.tuning import cache, profiler
+from jconv.planning.tuning import cache, checks, profiler
 from jconv.terminal import can_animate
 
 # How many tilings of the heuristic's first and second algorithms are promising. `xla` always is.
@@ -55,7 +55,10 @@ def rivals(request: Request, expected: bool = True) -> list[Plan]:
     """What the tuning mode measures: plans for the work and for its parts, fewer unless they are `expected` to win."""
     is_whole, found = candidates.guess(request).is_whole, []
     for rank, plans in enumerate(candidates.by_algorithm(request)):
-        promising = _PROMISING[rank] if rank < len(_PROMISING) else int(plans[0].kernels[0].traits.is_xlas_own)
+        traits = plans[0].kernels[0].traits
+        promising = _PROMISING[rank] if rank < len(_PROMISING) else int(traits.is_xlas_own)
+        if traits.opaque and checks.applies(request.problem, request.options):
+            promising = _PROMISING[0]  # The heuristic is wary of a kernel that never ran on the card.
         promising = promising if expected and is_whole else min(promising, _OUTSIDERS)
         found += plans if request.options.tuning == "exhaustive" else plans[:promising]
     if found and request.problem.work.is_fused:

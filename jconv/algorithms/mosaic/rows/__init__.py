@@ -1,7 +1,7 @@
 """Depthwise convolutions with filters up to about 9x9, 1-D to 3-D, as one family of Mosaic GPU kernels.
 
 `tiling` derives a block's products from the layer, `cost` and `search` choose the block's shape, and `kernel` runs it,
-with the fused work of `mosaic.steps` on either side.
+with the fused work of `mosaic.steps` on either side. Its rows move by `copies`, or else by `plain` loads and stores.
 """
 
 import dataclasses
@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.arch import HOPPER, Arch
 from jconv.algorithms.mosaic.rows import search
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
-from jconv.algorithms.portable import common
+from jconv.algorithms.portable import common, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.errors import by
 from jconv.layout import Layout
@@ -24,6 +24,7 @@ from jconv.work import DENSE_ONLY, RESULT_OF, ROLE_OF
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _TUNING_CANDIDATES = 8
+_FEW_CHANNELS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +34,26 @@ class FusedConfig:
     kernels: tuple[Config, ...]
 
 
+def _priority(problem: Problem) -> int:
+    """Plain loads were never timed, so they leave to cuDNN what it does well. Few channels would idle their threads."""
+    spec = problem.spec
+    is_cudnns = xla.has_fast_depthwise_kernel(spec) and spec.taps < (7, 7) and not problem.deterministic
+    in_doubt = _is_plain(problem) and (is_cudnns or spec.in_channels < _FEW_CHANNELS)
+    return 0 if spec.is_dense or in_doubt else 2
+
+
+def _why_only_by_name(problem: Problem) -> str | None:
+    """Hopper checks only a kernel that needs its name. Other cards check all."""
+    if _is_plain(problem) and problem.device.compute_capability in (None, HOPPER):
+        return f"its plain loads, which {problem.spec.in_channels} channels need, were never run on a card"
+    return None
+
+
 TRAITS = Traits(
     fuses=True,
     opaque=True,
-    why_only_by_name=launch.why_copies_are_slow,
-    priority=lambda problem: 0 if problem.spec.is_dense else 2,
+    why_only_by_name=_why_only_by_name,
+    priority=_priority,
     # The interpreter's one multiprocessor would make any step look dearer than XLA's pass over memory.
     expected_us=lambda problem, config: (
         None if problem.interpret and problem.work.is_fused else _ranked(problem).get(config)
@@ -51,12 +67,11 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if others := DENSE_ONLY & {*problem.work.operands, *problem.work.results}:
         return f"it has no step for {min(others)}"
-    dtypes = spec.compute_dtype, *problem.out_dtypes
-    for dtype in dtypes:
+    for dtype in (spec.compute_dtype, *problem.out_dtypes):
         if dtype.name not in _DTYPES:
             return f"takes float16, bfloat16 and float32, not {dtype.name}"
-    if spec.in_channels % (multiple := launch.STRIDE_BYTES // min(dtype.itemsize for dtype in dtypes)):
-        return f"the copy engine's 16-byte strides need a multiple of {multiple} channels, not {spec.in_channels}"
+    if spec.in_channels == 1:
+        return "its threads take a channel each, and this layer has one"
     if not _divisions(problem):
         return "it sums a bias's gradient only beside the filter's, along a tap that never meets padding"
     if not _ranked(problem):
@@ -83,14 +98,20 @@ def run(problem: Problem, config: Config | FusedConfig, *operands: jax.Array) ->
     return [results[name].astype(dtypes[name]) if name in dtypes else results[name] for name in work.results]
 
 
+def _is_plain(problem: Problem) -> bool:
+    """Whether the card's copy engine is missing or slow, or the channels do not make up its 16-byte strides."""
+    itemsize = min(dtype.itemsize for dtype in (problem.spec.compute_dtype, *problem.out_dtypes))
+    return not launch.has_fast_copies(problem.device) or problem.spec.in_channels * itemsize % launch.STRIDE_BYTES > 0
+
+
 def _divisions(problem: Problem) -> list[list[Task]]:
     """The ways to divide the work among kernels."""
     work = problem.work.replace(spec=problem.spec.replace(layout=Layout.channels_last(problem.spec.rank)))
     arch = Arch.of(problem.device)
     arch = dataclasses.replace(arch, cores=1) if problem.interpret else arch  # It runs one block at a time.
+    task = functools.partial(Task, work, half_sums=problem.half_sums, arch=arch, plain=_is_plain(problem))
     if work.passes == ("filter_grad",) and not work.is_fused:
-        return [[Task(work, "y", None, True, arch=arch)]]
-    task = functools.partial(Task, work, half_sums=problem.half_sums, arch=arch)
+        return [[task("y", None, True, half_sums=False)]]
     if work.passes == ("forward",):
         return [[task("y", problem.out_dtype, False)]]
     by_input, by_filter = "input_grad" in work.passes, "filter_grad" in work.passes

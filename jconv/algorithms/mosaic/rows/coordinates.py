@@ -37,6 +37,9 @@ class Coordinates:
             digits.insert(0, digit)
         return cls(tiling, digits[0], digits[1], digits[2], digits[3:-1], digits[-1])
 
+    def first_image(self, repeat: Scalar) -> Scalar:
+        return (self.images * self.tiling.config.repeats + repeat) * self.tiling.config.images
+
     def halo_starts(self, n: Scalar) -> list[Scalar]:
         stream, *axes = self.tiling.axes
         return [
@@ -57,9 +60,9 @@ class Coordinates:
         carry = self.tiling.stream.carry
         return self._owned_starts_if(self._before_next_chunk(n, carry), n, carry)
 
-    def halo_mask(self, n: Scalar) -> Mask:
+    def halo_mask(self, n: Scalar, steps: range) -> Mask:
         task = self.tiling.task
-        return self._mask(n, self.tiling.schedule[1], Coordinates.halo_starts, task.sizes[task.reads])
+        return self._mask(n, steps, Coordinates.halo_starts, task.sizes[task.reads])
 
     def finished_mask(self, n: Scalar, steps: range) -> Mask:
         task = self.tiling.task

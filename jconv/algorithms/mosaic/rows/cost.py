@@ -1,7 +1,8 @@
 """What a tiling needs from a multiprocessor, and how long it should take.
 
 The model counts instructions and bytes. It only has to rank. Its constants are a least-squares fit to the times that
-`benchmarks.tilings` measures on an H100; `benchmarks.fit_costs` fits them.
+`benchmarks.tilings` measures on an H100; `benchmarks.fit_costs` fits them. Plain loads were never timed, and take the
+same constants: they are the case of one stage.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from jconv.work import Work
 
 MAX_REGISTERS = 247  # Per thread, 8 short of the hardware's limit: a kernel that spills runs several times slower.
 _REGISTERS_OF_THREE = 168  # The most with which three blocks share a multiprocessor.
+_PER_LOADED_WORD = 2  # Instructions that a plain load adds: a zero for the padding, and a move to the next step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,19 @@ def registers(tiling: Tiling) -> int:
     taps = math.prod(task.spec.taps) * task.spec.multiplier
     open_rows = tiling.owned_values // stream.owned * (stream.owned + stream.carry)
     riding = sum(map(task.multiplier, task.vectors + task.totals)) * tiling.width
-    return math.ceil((taps + open_rows) * _words(tiling)) + riding + 16
+    return math.ceil((taps + open_rows) * _words(tiling)) + riding + 16 + task.plain * _registers_for_loads(tiling)
+
+
+def _registers_for_loads(tiling: Tiling) -> int:
+    """Plain loads hold this step's halo and the next one's, one set of the other rows, and their addresses."""
+    task = tiling.task
+    values = sum(_values(tiling, use) * (1 + (use == "halo")) for use, _ in task.streams)
+    return values * _loaded_words(tiling) + 4 * (len(task.streams) + len(task.outputs))
+
+
+def _loaded_words(tiling: Tiling) -> int:
+    """Registers per value, before it is converted."""
+    return cdiv(tiling.width * tiling.task.spec.compute_dtype.itemsize, 4)
 
 
 def register_limit(tiling: Tiling) -> int | None:
@@ -66,12 +80,15 @@ def register_limit(tiling: Tiling) -> int | None:
     the blocks wait for a second wave, and a 7x7 kernel takes 1.4 times as long. Kernels that need 128 or fewer
     gain nothing from the limit. Only Hopper is held to it: where the request is not met, a kernel waits for ever.
     """
-    late = tiling.task.arch.has_wgmma and any(use == "late" for use, _ in tiling.task.streams)
+    task = tiling.task
+    late = task.arch.has_wgmma and not task.plain and any(use == "late" for use, _ in task.streams)
     return _REGISTERS_OF_THREE if late and registers(tiling) > 128 and _resident_blocks(tiling) == 3 else None
 
 
 def smem_bytes(tiling: Tiling, stages: int) -> int:
     task, itemsize = tiling.task, tiling.task.spec.compute_dtype.itemsize
+    if task.plain:
+        return tiling.width * launch.THREADS * 4 * task.spec.multiplier * tiling.padded(task.sum_rows) + 2048
     incoming = stages * sum(_values(tiling, use) for use, _ in task.streams) * itemsize
     out_itemsize = 0 if task.out_dtype is None else task.out_dtype.itemsize
     outgoing = OUT_STAGES * len(task.outputs) * tiling.owned_values * out_itemsize
@@ -129,12 +146,14 @@ def _instructions(tiling: Tiling, fit: Constants) -> tuple[float, float, float]:
     task, stream, width = tiling.task, tiling.stream, tiling.width
     converts = task.spec.compute_dtype.itemsize == 2
     access = fit.per_access * width / tiling.vector + fit.per_conversion * width * converts
+    loading = access + task.plain * _PER_LOADED_WORD * _loaded_words(tiling)
     moves = task.filter_grad * tiling.owned_values // stream.owned * stream.carry * width  # The window shifts.
     by_use = dict.fromkeys(("halo", "window", "late"), 0.0)
     for use, name in task.streams:
-        by_use[use] += _values(tiling, use) * (access + width * _riding_instructions(task.work, name))
+        by_use[use] += _values(tiling, use) * (loading + width * _riding_instructions(task.work, name))
     leaving = tiling.owned_values * (len(task.outputs) * access + 2 * len(task.totals) * width)
-    multiplying = tiling.products * _words(tiling) + by_use["halo"]
+    products = tiling.products * _words(tiling)
+    multiplying = max(products + by_use["halo"], products * task.arch.cycles_per_product)
     every_step = by_use["window"] + by_use["late"] + leaving + fit.per_shift * moves + fit.per_step
     table_rows = task.convolves * math.prod(task.spec.taps) + len(task.vectors) + task.sum_rows
     return fit.per_block + fit.per_table_row * table_rows * task.spec.multiplier * width, every_step, multiplying

@@ -53,7 +53,9 @@ def block_shapes(task: Task) -> Iterator[Tiling]:
         too_wide = math.inf
         for images, channels in all_lanes:
             if images * channels < too_wide:
-                tiling = Tiling(task, Config(images, channels, rows, tile, phased=phased))
+                tiling = Tiling(
+                    task, Config(images, channels, rows, tile, stages=1 if task.plain else 4, phased=phased)
+                )
                 if not _fits_registers(tiling):
                     too_wide = images * channels
                 elif fitted := _with_stages(tiling):
@@ -88,7 +90,10 @@ def _even_pieces(size: int) -> list[int]:
 def _lanes(task: Task) -> list[tuple[int, int]]:
     """The (images, channels) that divide among the threads and leave few of them idle."""
     spec, useful = task.spec, {}
-    widths = (1, 2, 3, 4) if spec.multiplier == 1 else (1,)  # Pallas cannot store vectors to every other channel.
+    # Pallas cannot store vectors to every other channel.
+    widths: tuple[int, ...] = (1, 2, 3, 4) if spec.multiplier == 1 else (1,)
+    if task.plain:  # A thread's lanes are one aligned vector, which lies inside the array or outside it.
+        widths = tuple(width for width in widths if math.gcd(spec.in_channels, 4) % width == 0)
     for width, images in itertools.product(widths, (1, 2, 4, 8, 16)):
         channels = width * launch.THREADS // images
         if min(16, spec.in_channels) <= channels <= launch.BOX_LIMIT // spec.multiplier and _may_group(task, images):
@@ -112,8 +117,11 @@ def _fits_registers(tiling: Tiling) -> bool:
 
 
 def _with_stages(tiling: Tiling) -> Tiling | None:
-    """The tiling with as many stages as leave room for three blocks, if the copy engine can serve it at all."""
+    """The tiling with as many stages as leave room for three blocks, if it can be served at all."""
     task = tiling.task
+    if task.plain:
+        fits = max(tiling.halo_box) <= _MAX_STRIDE and cost.smem_bytes(tiling, 1) <= task.arch.smem_bytes
+        return tiling if fits else None
     if max(*tiling.halo_box, *tiling.owned_box) > launch.BOX_LIMIT:
         return None
     box = tiling.ring_shape(1, tiling.owned_box, task.owned_multiplier)[2:]

@@ -24,6 +24,7 @@ class Task:
     filter_grad: bool
     half_sums: bool = False
     arch: Arch = dataclasses.field(default_factory=Arch)
+    plain: bool = False  # Whether rows move by plain loads and stores, or by the copy engine.
 
     @property
     def spec(self) -> ConvSpec:

@@ -39,9 +39,17 @@ class ThreadLayout:
             smem = smem.reshape(*smem.shape[:-1], self.channels, multiplier)
         return smem.at[(*index, slice(None), m) if multiplier > 1 else index]
 
-    def spread(self, value: jax.Array) -> jax.Array:
+    def table(self, rows: int, multiplier: int, dtype: Any) -> Any:
+        """Shared memory for some rows of channels, once for each image."""
+        return plgpu.SMEM(self.shape((self.images, rows, self.channels * multiplier), multiplier), dtype)
+
+    @property
+    def of_values(self) -> Any:
         """Gives each thread the same lanes of every value, whatever its dtype."""
-        return plgpu.layout_cast(value, plgpu.Layout.WG_STRIDED((self.images, self.channels), vec_size=self.vector))
+        return plgpu.Layout.WG_STRIDED((self.images, self.channels), vec_size=self.vector)
+
+    def spread(self, value: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(value, self.of_values)
 
     def read(self, smem: Ref, index: tuple[Any, ...], m: int, multiplier: int) -> jax.Array:
         return self.spread(self.at(smem, index, m, multiplier)[...])

@@ -38,7 +38,7 @@ class Config:
     tile: tuple[int, ...]  # Along the other spatial axes.
     chunks: int = 1  # Blocks that share the first spatial axis.
     repeats: int = 1  # Groups of images that one block takes in turn; at most as many as there are.
-    stages: int = 4  # Steps whose input is in flight.
+    stages: int = 4  # Steps whose input is in flight; with plain loads, always one.
     phased: bool = False  # Whether a block takes only every `dilation`-th row, which undoes the dilation.
 
 
@@ -116,6 +116,11 @@ class Tiling:
         head, _, tail = self.schedule
         return range(head.start, tail.stop)
 
+    @property
+    def duration(self) -> int:
+        """A block's steps, over all its groups of images."""
+        return self.config.repeats * len(self.steps)
+
     @functools.cached_property
     def grid(self) -> tuple[int, ...]:
         """(image groups, chunks, phases, *tiles, channel blocks). The last runs fastest, for the sake of the cache."""
@@ -138,7 +143,9 @@ class Tiling:
 
     @functools.cached_property
     def halo_values(self) -> int:
-        return math.prod(self.halo_box) * self.task.halo_multiplier
+        """That a step brings in. The copy engine moves the whole box, and plain loads only what has a link."""
+        linked = (len({link.halo for link in axis.links}) for axis in self.axes)
+        return math.prod(linked if self.task.plain else self.halo_box) * self.task.halo_multiplier
 
     @functools.cached_property
     def owned_values(self) -> int:
@@ -148,6 +155,10 @@ class Tiling:
     def products(self) -> int:
         """The number of links in a step."""
         return math.prod(len(axis.links) for axis in self.axes) * self.task.spec.multiplier
+
+    def owned_indices(self, rows: range) -> list[Index]:
+        rest = list(np.ndindex(*self.owned_box[1:], self.task.owned_multiplier))
+        return [(row, *index) for row in rows for index in rest]
 
     def padded(self, rows: int) -> int:
         """Rounds up the rows of a table, such as the filter's taps, so that it divides among a block's threads."""
