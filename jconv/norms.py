@@ -76,9 +76,10 @@ class NormSpec:
         """The mean over each statistic's elements, in the shape of the statistics."""
         if self.groups is None:
             return value.mean(-1, keepdims=True)
-        by_channel = value.mean(tuple(range(1, self.rank + 1)), keepdims=True)
-        by_group = by_channel.reshape(*by_channel.shape[:-1], self.groups, -1)
-        return jnp.broadcast_to(by_group.mean(-1, keepdims=True), by_group.shape).reshape(by_channel.shape)
+        grouped = value.reshape(*value.shape[:-1], self.groups, -1)
+        by_group = grouped.mean((*range(1, self.rank + 1), -1), keepdims=True)
+        by_channel = jnp.broadcast_to(by_group, (*by_group.shape[:-1], grouped.shape[-1]))
+        return by_channel.reshape(*by_group.shape[:-2], self.channels)
 
     def __repr__(self) -> str:
         return f"NormSpec({self.brief})"
@@ -151,8 +152,8 @@ class Norm:
         return activations.resolve("activation", self.activation)(z).astype(self.spec.compute_dtype)
 
     def forward(self, *operands: jax.Array) -> list[jax.Array]:
-        """The norm's meaning, in lax's ops."""
+        """The norm's meaning, in lax's ops. The fusion pass must know it again, after another has written it out."""
         arrays = dict(zip(self.given, operands))
         x, mean = self.centred(arrays)
         factor = lax.rsqrt(self.spec.averaged(x * x) + self.spec.epsilon)
-        return [self.finished(x * factor, arrays), *lax.stop_gradient((mean, factor))]
+        return [self.finished(x * factor, arrays), mean, factor]

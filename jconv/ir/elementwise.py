@@ -93,6 +93,14 @@ def constants(ops: Iterable[Op]) -> set[Value]:
     return found
 
 
+def number(value: Value, producers: Mapping[Value, Op]) -> float | None:
+    """What fills one of the `constants`, if that can be worked out."""
+    try:
+        return float(_Writer(0, ()).term(value, producers, {}))
+    except (UnfitError, RecursionError):
+        return None
+
+
 def _is_a_number(value: Value) -> bool:
     if value.constant is None or isinstance(value.constant, jax.core.Tracer):
         return False

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,7 +43,7 @@ class Options:
 
     def forcing(self, algorithm: AlgorithmLike) -> "Options":
         """These options under a call's `algorithm=`, which overrides them for the passes that it names."""
-        named = _per_pass(algorithm)
+        named = _per_pass(algorithm, algorithms.NAMES)
         return dataclasses.replace(self, algorithm=tuple(new or old for new, old in zip(named, self.algorithm)))
 
     def __repr__(self) -> str:
@@ -128,7 +128,7 @@ def _normalise(name: str, value: Any) -> Any:
         case "target" if value is not None:
             check_name(name, value, targets.NAMES, targets.SYNONYMS)
         case "algorithm":
-            return _per_pass(value)
+            return _per_pass(value, algorithms.NAMES + algorithms.NORM_NAMES)
         case "deterministic" | "interpret" | "approximate":
             if not isinstance(value, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, but is {value!r}")
@@ -150,10 +150,10 @@ def _normalise(name: str, value: Any) -> Any:
     return value
 
 
-def _per_pass(algorithm: AlgorithmLike) -> tuple[str | None, ...]:
+def _per_pass(algorithm: AlgorithmLike, names: Sequence[str]) -> tuple[str | None, ...]:
     by_pass = algorithm if isinstance(algorithm, Mapping) else dict.fromkeys(PASSES, algorithm)
     for key, name in by_pass.items():
         check_name("a key of algorithm", key, PASSES)
         if name is not None:
-            check_name("algorithm", name, dict.fromkeys(algorithms.NAMES + algorithms.NORM_NAMES))
+            check_name("algorithm", name, dict.fromkeys(names))
     return tuple(by_pass.get(pass_name) for pass_name in PASSES)

@@ -7,7 +7,7 @@ from jconv import primitives
 from jconv.ir import tracing
 from jconv.ir.program import Op, Program
 from jconv.transforms import products
-from jconv.transforms.fusion import driver
+from jconv.transforms.fusion import driver, norm
 from jconv.transforms.routing import Router
 
 
@@ -48,7 +48,6 @@ class Accelerator(Router):
 
 
 def _may_start_a_pattern(op: Op) -> bool:
-    """Whether `op` is a pooling, or may be attention or a `Dense` layer that a kernel takes."""
-    return op.name == "reduce_window_max" or (
-        op.name == "dot_general" and op.outputs[0].dtype.name in ("float16", "bfloat16")
-    )
+    """Whether `op` is a pooling, or may be attention, or a `Dense` layer or a norm that a kernel takes."""
+    is_half_product = op.name == "dot_general" and op.outputs[0].dtype.name in ("float16", "bfloat16")
+    return op.name == "reduce_window_max" or is_half_product or norm.may_start(op)

@@ -37,15 +37,14 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
     read = [name for name in arrays if name != "residual" or name in tilings.streamed(norm)]
     written = [name for name in norm.results if name != "dresidual" or norm.activation]
     body = _by_group if norm.spec.groups else _by_position
-    grid = (1 if norm.spec.groups else images, tiling.lanes)
     outputs = launch.run_kernel(
         lambda *refs: body(tiling, Tiles(tiling.config, interpret), dict(zip([*read, *written], refs))),
         [arrays[name].reshape(shape(name)) for name in read],
         out_type=[jax.ShapeDtypeStruct(shape(name), norm.dtype(name)) for name in written],
         interpret=interpret,
         auto_barriers=False,  # No thread reads what another wrote, but in a sum across warps, which has its own.
-        grid=grid,
-        grid_names=("image", "lane"),
+        grid=(tiling.lanes, 1 if norm.spec.groups else images),  # Only the last axis may exceed 65,535.
+        grid_names=("lane", "image"),
     )
     results = dict(zip(written, outputs))
     shared = (1,) if norm.spec.is_modulated else (0, 1)

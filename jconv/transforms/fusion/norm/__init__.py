@@ -29,6 +29,11 @@ from jconv.transforms.fusion.steps import Channels, Step
 _HALF = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 
 
+def may_start(op: Op) -> bool:
+    """Whether a body that holds `op` is worth rewriting for this pattern alone."""
+    return op.name in PATTERN.roots and "pallas_norm" in options.current().algorithm
+
+
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     wanted = card.current() or options.current().interpret
     if not wanted or op.is_backward or (x := recognition.input_of(graph, op)) is None:
@@ -62,7 +67,7 @@ def _ops_between(reading: Reading, value: Value) -> set[Op] | None:
 def _is_a_view(reading: Reading, value: Value) -> bool:
     """Whether it is `x`, with every digit."""
     dtypes = reading.graph.dtypes
-    while value is not reading.x and (op := reading.graph.producers[value]).name in MOVES:
+    while value is not reading.x and (op := reading.graph.producers.get(value)) and op.name in MOVES:
         if not holds(dtypes.stored(value), dtypes.stored(reading.x)):
             break
         value = op.inputs[0]
@@ -117,8 +122,11 @@ def _rewrite(reading: Reading, found: Normalised, root: Op) -> Rewrite | str:
         return "a cast inside it is meant to round"
     if not all(holds(dtype, graph.dtypes.stored(residual)) for residual in residuals):
         return f"its residual is finer than its result, in {dtype.name}"
-    if is_split(x) and (x.aval.shape, found.x.index) != (axes.shape, indexing.of(axes.shape)):
-        return "it would reshape an array that is split over a mesh"
+    if is_split(x) or is_split(y):
+        if (x.aval.shape, found.x.index) != (axes.shape, indexing.of(axes.shape)):
+            return "it would reshape an array that is split over a mesh"
+        if x.aval.sharding != y.aval.sharding or any(x.aval.sharding.spec.partitions[1:]):
+            return "a mesh splits more than its batch, or splits its input and its result differently"
 
     batch, *size = (n for i, n in enumerate(axes.shape) if i != axes.channel)
     spec = NormSpec(

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jconv import formulas
+from jconv.ir import elementwise
 from jconv.ir.program import Op, Value
 from jconv.transforms.fusion.graph import VIEWS, Graph, fits_float32
 from jconv.transforms.fusion.norm import indexing
 from jconv.transforms.fusion.norm.indexing import Index, LostError
 
 _MOST_OPS, _MOST_TERMS = 96, 24
+_MOST_BITS = 256  # Of a coefficient's two parts. Each square doubles them.
 
 
 class Mean(NamedTuple):
@@ -98,7 +99,7 @@ class Reading:
             if not graph.is_free(op) or len(op.outputs) != 1 or (result := op.outputs[0]) in self.found:
                 continue
             try:
-                if can_follow(result) and len(polynomial := self._follow(op)) <= _MOST_TERMS:
+                if can_follow(result) and _is_small(polynomial := self._follow(op)):
                     self.found[result] = polynomial
             except LostError:
                 continue
@@ -134,14 +135,14 @@ class Reading:
             case "max" if not all(map(operand, (0, 1))):  # This guards a variance against rounding.
                 _as_variance(polynomial := operand(0) or operand(1))
                 return polynomial
-            case "select_n":
-                return operand(1 + int(self._number(first)))
+            case "select_n" if (which := self._number(first)) is not None:
+                return operand(1 + int(which))
         raise LostError
 
     def _operand(self, op: Op, position: int) -> Polynomial:
         value, shape = op.inputs[position], op.outputs[0].aval.shape
-        if value in self.graph.constants:
-            return added([(frozenset(), _exactly(self._number(value)))])
+        if (number := self._number(value)) is not None:
+            return added([(frozenset(), _exactly(number))])
         if (polynomial := self.found.get(value)) is None:
             return self._smaller(value, shape)
         axes = range(value.aval.ndim)
@@ -157,28 +158,20 @@ class Reading:
         self.operands.append(value)
         return of(Symbol(value, indexing.broadcast(indexing.of(value.aval.shape), value.aval.shape, shape, axes)))
 
-    def _number(self, value: Value) -> Any:
-        if value not in self.graph.constants:
-            raise LostError
-        if (op := self.graph.producers.get(value)) is None:
-            return np.asarray(value.constant).astype(value.dtype).reshape(())
-        operands = [*map(self._number, op.inputs), *([op.params["y"]] if op.name == "integer_pow" else [])]
-        if op.name not in formulas.IN_NUMPY and len(operands) > 1:
-            raise LostError
-        with np.errstate(all="ignore"):
-            return np.asarray(formulas.IN_NUMPY.get(op.name, np.asarray)(*operands)).astype(value.dtype)
+    def _number(self, value: Value) -> float | None:
+        return elementwise.number(value, self.graph.producers) if value in self.graph.constants else None
 
-    def _power(self, op: Op, base: Polynomial, power: Any) -> Polynomial:
+    def _power(self, op: Op, base: Polynomial, power: float | None) -> Polynomial:
         if power in (2, -1):
             return product(base, base) if power == 2 else _inverse(base)
-        if power not in (0.5, -0.5):
+        if power is None or abs(power) != 0.5:
             raise LostError
         epsilon, rest = base.get(frozenset(), Fraction(0)), {monomial: c for monomial, c in base.items() if monomial}
         squares, is_centred, times = _as_variance(rest)
-        if epsilon < 0 or 0 < epsilon / times < np.finfo(np.float32).tiny:
+        if epsilon and not 2.0**-126 <= epsilon / times <= 2.0**127:  # The normal numbers of float32.
             raise LostError
         deviation = Deviation(op, squares.name.over, is_centred, float(epsilon / times))  # type: ignore[union-attr]
-        return of(Symbol(deviation, squares.index), int(2 * power), Fraction(float(times) ** float(power)))
+        return of(Symbol(deviation, squares.index), int(2 * power), Fraction(float(times) ** power))
 
     def _summed(self, polynomial: Polynomial, shape: indexing.Shape, axes: tuple[int, ...]) -> Polynomial:
         def term(monomial: Monomial, coefficient: Fraction) -> Polynomial:
@@ -197,6 +190,11 @@ class Reading:
         if any(sum(symbol.name is self.x for symbol, _ in monomial) > 1 for monomial in polynomial):
             raise LostError
         return added(pair for item in polynomial.items() for pair in term(*item).items())
+
+
+def _is_small(polynomial: Polynomial) -> bool:
+    parts = (part for coefficient in polynomial.values() for part in coefficient.as_integer_ratio())
+    return len(polynomial) <= _MOST_TERMS and all(part.bit_length() <= _MOST_BITS for part in parts)
 
 
 def _transposes(op: Op) -> bool:
@@ -226,9 +224,9 @@ def _as_variance(polynomial: Polynomial) -> tuple[Symbol, bool, Fraction]:
     raise LostError
 
 
-def _exactly(number: Any) -> Fraction:
+def _exactly(number: float) -> Fraction:
     """A float32 that is nearest to one over a whole number stands for that."""
-    if not math.isfinite(number := float(number)):
+    if not math.isfinite(number):
         raise LostError
     whole = round(1 / number) if 2**-31 < number < 1 else 1
     return Fraction(1, whole) if np.float32(1 / whole) == number else Fraction(number)
