@@ -136,6 +136,15 @@ class KernelTest(NormTestCase):
     def test_every_step_with_a_mean_far_above_the_spread(self, groups):
         self.check_norm(norm_of((2, 70, 16), groups, EVERY_STEP, "silu", is_modulated=True), offset=30)
 
+    def test_a_flat_image_whose_first_rows_stand_out(self):
+        """As padding makes them. Sums about their mean would lose the variance's digits."""
+        norm, one_row = norm_of((1, 256, 128), 128, (), dtypes=("float32",) * 2), tiling.Config(128, 1, 128, 4, 1)
+        x = np.zeros(norm.shape("x"), np.float32)
+        x[0, 0] = 10 + random((128,), seed=0)
+        self.enter_context(mock.patch.object(tiling, "ranked", lambda _: [one_row]))
+        with jconv.options(algorithm=NORM, interpret=not ON_GPU, tuning="heuristic"):
+            self.assert_close(normalise(norm, {"x": x}, options.current()), reference(norm, {"x": x})[0], "y")
+
     @parameterized.parameters(None, 2)
     def test_a_nan_stays_with_its_statistic(self, groups):
         norm = norm_of((2, 70, 24), groups, ())
@@ -152,6 +161,10 @@ class KernelTest(NormTestCase):
     def test_reruns_are_bit_equal(self, groups):
         norm = norm_of((32, 28, 28, 384), groups, EVERY_STEP, "silu")
         jax.tree.map(np.testing.assert_array_equal, *(with_gradients(norm, operands(norm)) for _ in range(2)))
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_more_images_than_a_grids_second_axis_holds(self):
+        self.check_norm(norm_of((2**16 + 1, 4, 128), is_modulated=True))
 
     def test_a_width_that_no_tile_suits_is_refused(self):
         norm = norm_of((256, 1001))

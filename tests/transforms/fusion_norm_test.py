@@ -20,6 +20,7 @@ from jconv import compat
 from jconv.algorithms.mosaic import norm as kernel
 from jconv.algorithms.portable import norm as plain
 from jconv.testing import assert_close
+from jconv.transforms.fusion import driver
 from jconv.transforms.fusion.norm import indexing
 from tests import libraries
 from tests.cases import ON_GPU, sample
@@ -117,6 +118,9 @@ NORMS = {
     "before a stream": (lambda x, c: standard(h := x + c) @ jnp.eye(C) + h, "layer_norm"),
     "a gain by position": (lambda x, g, b: standard(x) * g * b[:, None], "layer_norm scale"),
     "a gain along the wrong axis": (lambda x, g: standard(x) * g[:, None], "layer_norm"),
+    "a gain from whole numbers": (lambda x: standard(x) * (jnp.int32(6) & 3).astype(x.dtype), "layer_norm scale"),
+    "in a loop": (lambda x, g: lax.fori_loop(0, 2, lambda _, h: standard(h) * g, x), "layer_norm scale"),
+    "in a checkpoint": (lambda x: jax.checkpoint(standard)(x), "layer_norm"),
     "a gain that is the input's": (lambda x: standard(x) * x.max((1, 2), keepdims=True), "layer_norm scale"),
 }
 
@@ -164,6 +168,11 @@ class PatternTest(FusionTestCase):
     def test_agrees(self, name):
         f = unpacked(NORMS[name][0])
         self.assert_agree(jconv.accelerate(f), f, operands())
+
+    @parameterized.parameters("linen layer", "linen rms", "a time input", "a join")
+    def test_finds_it_again_once_autocast_has_written_it_out(self, name):
+        f, steps = unpacked(NORMS[name][0]), NORMS[name][1]
+        self.assertEqual(norms(precision.autocast(jconv.accelerate(f)), operands()), [steps])
 
     @parameterized.parameters(*NEAR_MISSES)
     def test_a_near_miss(self, name):
@@ -227,8 +236,40 @@ class PatternTest(FusionTestCase):
             got, want = (jax.tree.leaves(loss(each)(arrays)) for each in (jconv.accelerate(f), f))
         assert_close(np.concatenate(got, None), np.concatenate(want, None), 2e-5)
 
+    @parameterized.parameters(
+        ((), ("data",), ["layer_norm"]), ((None, "data"), (), []), ((None, None, None, "data"), (), [])
+    )
+    def test_leaves_what_a_mesh_splits_otherwise(self, of_x, of_t, found):
+        f = lambda x, t: standard(x) * t
+        with under_a_mesh(AxisType.Explicit):
+            args = [jax.device_put(operands()[k], PartitionSpec(*axes)) for k, axes in (("x", of_x), ("t", of_t))]
+            self.assertEqual(norms(jconv.accelerate(f), *args), found)
+            self.assertEqual(*(jax.make_jaxpr(each)(*args).out_avals for each in (jconv.accelerate(f), f)))
+
+
+def repeated(f, times, start):
+    return functools.reduce(lambda value, _: f(value), range(times), start)
+
 
 class PlanTest(FusionTestCase):
+    @parameterized.named_parameters(
+        ("many squares", lambda x: standard(x) + repeated(lambda v: 0.3 * v * v, 25, x)),
+        ("a huge factor", lambda x: x * lax.rsqrt(repeated(lambda v: v * 1e30, 12, mean(x * x)))),
+        ("a tiny factor", lambda x: x * lax.rsqrt(repeated(lambda v: v * 1e-30, 12, mean(x * x)))),
+        ("Newton's steps", lambda x: standard(x) * repeated(lambda c: (c + 2 / c) / 2, 40, jnp.float32(1))),
+        ("a long product", lambda x: standard(x) * repeated(lambda c: lax.mul(c, 0.999), 1100, 1.0)),
+    )
+    def test_unnamed_it_changes_nothing(self, f):
+        traced = lambda: [op.name for op in walk(jconv.accelerate(lambda x: f(x)), operands()["x"])]
+        with jconv.options(target="sm_90"):
+            got = traced()
+            with mock.patch.object(driver, "PATTERNS", [each for each in driver.PATTERNS if each.name != "norm"]):
+                self.assertEqual(got, traced())
+
+    def test_a_convolution_refuses_its_name(self):
+        with self.assertRaisesRegex(ValueError, "algorithm.*pallas_norm"):
+            jconv.conv(operands()["x"], jnp.ones((3, 3, C, C)), algorithm="pallas_norm")
+
     def test_unnamed_it_is_left_with_the_reason(self):
         with jconv.options(target="sm_90"):
             rows = jconv.explain(jconv.accelerate(standard), operands()["x"])

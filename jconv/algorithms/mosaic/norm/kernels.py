@@ -157,8 +157,10 @@ def _by_group(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
 
     def forward(slab: _Slab) -> None:
         vectors = slab.spread(slab.vectors(*VECTORS))
-        # About a point near the mean, a variance from two sums keeps its digits.
-        pivot = tiles.mean(_shifted(vectors | {"x": tiles.load(slab.at("x", 0)).astype(jnp.float32)}), ROWS)
+        # About a point near the mean, a variance from two sums keeps its digits. An image's edges are a poor guide.
+        tops = [(rows - tiling.config.rows) * tenths // 10 for tenths in (1, 4, 6, 9)]
+        sample = functools.reduce(jnp.add, (tiles.load(slab.at("x", top)).astype(jnp.float32) for top in tops))
+        pivot = tiles.mean(_shifted(vectors | {"x": sample / len(tops)}), ROWS)
 
         def moments(cells: Cells) -> Cells:
             return {"sum": (x := _shifted(cells | vectors) - tiles.spread(pivot, ROWS)), "squares": x * x}
