@@ -30,8 +30,10 @@ _TILINGS = flags.DEFINE_integer("tilings", 1, "How many tilings to time, in the 
 _WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compile at once.")
 _OUT = flags.DEFINE_string("out", None, "A file for the measurements, one JSON object a line.")
 
+Measurements = list[dict[str, Any]]
+
 _BATCH, _HALF, _FULL = 128, np.dtype("float16"), np.dtype("float32")
-_FLOPS_PER_US, _MOST_ERROR = 750e6, 2e-3
+_FLOPS_PER_US, MOST_ERROR = 750e6, 2e-3
 _MOMENTS, _CORRECTION = ("y", "sum", "squares"), ("dy", "y", "dsum", "dsquares")
 _NORMED, _JOINED = ("x", "w", *PROLOGUE), ("x", "w", *PROLOGUE, "input_residual")
 _BY_NORM = ("dx", "dinput_scale", "dinput_bias")
@@ -93,23 +95,26 @@ def by_xla(problem: Problem) -> Plan:
 
 
 def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(work.shape(n), _HALF if n in ROLE_OF else _FULL) for n in work.operands]
+    narrow = work.spec.compute_dtype
+    return [jax.ShapeDtypeStruct(work.shape(n), narrow if n in ROLE_OF else _FULL) for n in work.operands]
 
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(work.operands))
+    if work.spec.is_integer:
+        return [jax.random.randint(key, like.shape, -128, 128, like.dtype) for key, like in zip(keys, structs(work))]
     return [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
 
 
 def _bytes(work: Work) -> int:
-    return sum(2 * math.prod(work.shape(name)) for name in (*work.operands, *work.results) if name in ROLE_OF)
+    values = sum(math.prod(work.shape(name)) for name in (*work.operands, *work.results) if name in ROLE_OF)
+    return work.spec.compute_dtype.itemsize * values
 
 
-def floor_us(row: Row, bytes_per_us: float) -> float:
+def floor_us(work: Work, bytes_per_us: float) -> float:
     """The time to move each array once, or to do the products at the best speed that cuBLAS reaches."""
-    work = row.fused_work()
-    products = len(work.passes) * _BATCH * row.side**2 * row.inputs * row.outputs
-    return max(_bytes(work) / bytes_per_us, 2 * products / _FLOPS_PER_US)
+    flops = 2 * len(work.passes) * work.spec.multiply_adds
+    return max(_bytes(work) / bytes_per_us, flops * work.spec.compute_dtype.itemsize / 2 / _FLOPS_PER_US)
 
 
 def _tilings(problem: Problem, count: int) -> list[search.Config]:
@@ -118,20 +123,24 @@ def _tilings(problem: Problem, count: int) -> list[search.Config]:
     return [ranked[rank] for rank in (round(i + (i / 4) ** 3) for i in range(count)) if rank < len(ranked)]
 
 
-def _prepare(job: tuple[Row, int]) -> Callable[[], list[dict[str, Any]]]:
+def _prepare(job: tuple[Row, int]) -> Callable[[], Measurements]:
     problem = job[0].problem()
-    work, configs = problem.work, _tilings(problem, job[1])
-    plans = [by_xla(problem), *(Plan.whole(problem, "pallas_pointwise", config) for config in configs)]
+    return compared(job[0], by_xla(problem), "pallas_pointwise", _tilings(problem, job[1]))
+
+
+def compared(row: Any, peer: Plan, algorithm: str, configs: Sequence[Any]) -> Callable[[], Measurements]:
+    """Compiles the peer and each tiling, and compares their results. Returns a function that times them."""
+    work, plans = peer.problem.work, [peer, *(Plan.whole(peer.problem, algorithm, config) for config in configs)]
     programs = [jax.jit(plan.run).lower(*structs(work)).compile() for plan in plans]
     draw = jax.jit(functools.partial(_draw, work))
     inputs = draw(0)
     want = programs[0](*inputs)
     errors = [operands.worst_error(program(*inputs), want) for program in programs]
 
-    def measure() -> list[dict[str, Any]]:
+    def measure() -> Measurements:
         inputs = [draw(seed) for seed in range(timing.copies_needed(_bytes(work) // 2))]
         return [
-            job[0]._asdict()
+            row._asdict()
             | {"config": config and dataclasses.asdict(config), "error": error}
             | timing.kernel_time(program, inputs, 5)._asdict()
             for config, error, program in zip([None, *configs], errors, programs)
@@ -146,21 +155,22 @@ def table(results: Sequence[Sequence[dict[str, Any]]], bytes_per_us: float) -> s
     for xla, ours, *_ in results:
         row = Row(*(ours[name] for name in Row._fields))
         is_picked = pointwise.TRAITS.priority(row.problem()) > 0
-        us = "WRONG" if ours["error"] >= _MOST_ERROR else f"{ours['us']:.0f}" if is_picked else f"({ours['us']:.0f})"
+        us = "WRONG" if ours["error"] >= MOST_ERROR else f"{ours['us']:.0f}" if is_picked else f"({ours['us']:.0f})"
         first = [f"{row.inputs} → {row.outputs}", row.work]
         cells = lines.setdefault((row.work, row.inputs / row.outputs), first)
-        cells.append(f"{floor_us(row, bytes_per_us):.0f} / {xla['us']:.0f} / {us}")
+        cells.append(f"{floor_us(row.fused_work(), bytes_per_us):.0f} / {xla['us']:.0f} / {us}")
     header = [["channels at 56²", "work", "56²", "28²", "14²", "7²"], ["---"] * 2 + ["--:"] * 4]
     return "".join(f"| {' | '.join(line)} |\n" for line in [*header, *lines.values()])
 
 
-def main(_: list[str]) -> int:
-    results = timing.prepare_together_then_time(_prepare, [(row, _TILINGS.value) for row in ROWS], _WORKERS.value)
+def report(prepare: Callable[[Any], Any], rows: Sequence[Any], table: Callable[..., str]) -> int:
+    """Times the rows and prints their table. Returns how many failed."""
+    results = timing.prepare_together_then_time(prepare, [(row, _TILINGS.value) for row in rows], _WORKERS.value)
     if _OUT.value:
         pathlib.Path(_OUT.value).write_text("".join(json.dumps(row) + "\n" for rows in results for row in rows or ()))
     print(jax.devices()[0].device_kind, table([*filter(None, results)], timing.copy_bytes_per_us()), sep="\n")
-    return sum(not rows or max(each["error"] for each in rows) >= _MOST_ERROR for rows in results)
+    return sum(not rows or max(each["error"] for each in rows) >= MOST_ERROR for rows in results)
 
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(lambda _: report(_prepare, ROWS, table))

@@ -22,6 +22,7 @@ EVERY_JAX = (
     "algorithms/pallas_pointwise_test.py::LoweringTest",
     "algorithms/pallas_rows_fused_test.py::LoweringTest",
     "algorithms/pallas_rows_test.py::LoweringTest",
+    "algorithms/pallas_windows_test.py::LoweringTest",
     "algorithms/races_test.py",
     "algorithms/traced_activations_test.py",
     "planning/plan_test.py::AgreementTest",

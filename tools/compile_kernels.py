@@ -55,7 +55,8 @@ class Sample(NamedTuple):
     dtype: str = "float16"
     stride: int = 1
     kernels: int = 1  # The fewest that the program must hold.
-    dense: int | None = None  # The outputs of a dense layer. Any other is depthwise.
+    dense: int | None = None  # The outputs of a dense layer. Any other is depthwise, unless it has `groups`.
+    groups: int | None = None
 
 
 def _grads(layer: Callable[..., jax.Array], *argnums: int) -> Callable[..., Any]:
@@ -124,6 +125,11 @@ SAMPLES = {
             "patches, filter gradient", _grads(jconv.conv, 1), (64, 56, 56, 96), (2, 2), stride=2, kernels=2, dense=192
         ),
     ],
+    "pallas_windows": [
+        Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 64), (3, 3), kernels=3, dense=64),
+        Sample("groups", jconv.conv, (32, 28, 28, 112), (3, 3), "bfloat16", stride=2, groups=2),
+        Sample("int8", jconv.conv, (8, 8, 14, 14, 128), (3, 3, 3), "int8", dense=128),
+    ],
     "pallas_norm": [
         Sample("layer norm", _grads(_layer_norm, 0, 1), (63, 7, 7, 768), (1, 1), kernels=2),
         Sample("group norm", _grads(_group_norm, 0, 1), (64, 12, 12, 256), (1, 1), "bfloat16", kernels=2),
@@ -155,7 +161,7 @@ def absent_card(target: str) -> jax.sharding.Sharding:
 def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
     """Raises if the card cannot run it. Else tells whether the planner is free to pick it there."""
     channels, card = sample.x[-1], absent_card(target)
-    groups = 1 if sample.dense else channels
+    groups = sample.groups or (1 if sample.dense else channels)
     shapes = sample.x, (*sample.taps, channels // groups, sample.dense or channels)
     x, w = (jax.ShapeDtypeStruct(shape, sample.dtype, sharding=card) for shape in shapes)
     keywords = dict(groups=groups, stride=sample.stride, padding="SAME", algorithm=algorithm)

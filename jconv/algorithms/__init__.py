@@ -17,6 +17,7 @@ _MODULES = {
     "pallas_rows": "mosaic.rows",
     "pallas_banded": "mosaic.banded",
     "pallas_pointwise": "mosaic.pointwise",
+    "pallas_windows": "mosaic.windows",
 }
 _NORM_MODULES = {"xla": "portable.norm", "pallas_norm": "mosaic.norm"}
 NAMES, NORM_NAMES = tuple(_MODULES), tuple(_NORM_MODULES)

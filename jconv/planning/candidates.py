@@ -128,7 +128,8 @@ def may_have_a_kernel(request: Request) -> bool:
     problem = request.problem
     if not (problem.interpret or problem.device.compute_capability) or problem.spec.is_symbolic:
         return False
-    allowed = map(algorithms.load, request.named or algorithms.NAMES)
+    unasked = (name for name in algorithms.NAMES if not algorithms.load(name).TRAITS.is_untried)
+    allowed = map(algorithms.load, request.named or unasked)
     return any(algorithm.TRAITS.fuses and algorithm.why_not(problem) is None for algorithm in allowed)
 
 

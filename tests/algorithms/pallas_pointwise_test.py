@@ -92,24 +92,28 @@ def with_gradients(f, case, arrays):
     return both(arrays, cotangents)
 
 
-def in_kernels(case, **steps):
+def in_kernels(case, algorithm=POINTWISE, **steps):
     def fused(arrays):
         x, w = arrays["x"], arrays["w"]
-        call = check_call(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=POINTWISE)
+        call = check_call(x.shape, w.shape, (x.dtype, w.dtype), **case.keywords, algorithm=algorithm)
         names = ["y", *["sum", "squares"] * steps.get("moments", 0), "h"]
         return dict(zip(names, primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)))
 
     return fused
 
 
-def in_float32(case, input_activation=None, activation=None, moments=False, gives_input=False):
+def by_xla(case, x, w):
+    return jconv.conv(x, w, **case.keywords, precision="highest", algorithm="xla")
+
+
+def in_float32(case, conv, input_activation=None, activation=None, moments=False, gives_input=False):
     spread = lambda a: a.reshape(-1, *(1,) * len(case.taps)) if case.layout and a.ndim == 1 else a
 
     def plain(arrays):
         a = jax.tree.map(spread, arrays)
         h = (a["x"] - a.get("input_centre", 0)) * a.get("input_scale", 1) + a.get("input_bias", 0)
         h = activations.resolve("", input_activation)(h + a.get("input_residual", 0)) * a.get("input_factor", 1)
-        u = jconv.conv(h, a["w"], **case.keywords, precision="highest", algorithm="xla") + a.get("bias", 0)
+        u = conv(case, h, a["w"]) + a.get("bias", 0)
         y = activations.resolve("", activation)(u * a.get("gain", 1) + a.get("residual", 0))
         sums = {"sum": by_channel(case, y).sum(1), "squares": by_channel(case, y * y).sum(1)}
         return {"y": y} | (sums if moments else {}) | ({"h": h} if gives_input else {})
@@ -122,7 +126,9 @@ def by_channel(case, y):
 
 
 @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "interpreting kernels needs JAX 0.11")
-class ResultsTest(ConvTestCase):
+class ProductTestCase(ConvTestCase):
+    algorithm, reference = POINTWISE, staticmethod(by_xla)
+
     def setUp(self):
         super().setUp()
         self.enter_context(jconv.options(interpret=not ON_GPU))
@@ -132,8 +138,9 @@ class ResultsTest(ConvTestCase):
         arrays, where = operands(case, names), f"of {case}, {names}, {steps}"
         if has_nan:
             arrays["x"].flat[0] = np.nan
-        got = with_gradients(in_kernels(case, **steps), case, arrays)
-        want = with_gradients(in_float32(case, **steps), case, {n: a.astype("float32") for n, a in arrays.items()})
+        got = with_gradients(in_kernels(case, self.algorithm, **steps), case, arrays)
+        wide = {name: array.astype("float32") for name, array in arrays.items()}
+        want = with_gradients(in_float32(case, self.reference, **steps), case, wide)
         for name in want:
             np.testing.assert_array_equal(np.isnan(got[name]), np.isnan(want[name]), f"NaN in {name} {where}")
         for name in want.keys() - {"sum", "squares"}:
@@ -143,6 +150,8 @@ class ResultsTest(ConvTestCase):
         for name, terms in {"sum": y, "squares": y * y}.items() if "sum" in got else ():  # Of the values as written.
             np.testing.assert_array_less(np.abs(got[name] - terms.sum(1)), 1e-5 * np.abs(terms).sum(1) + 1e-30)
 
+
+class ResultsTest(ProductTestCase):
     @parameterized.parameters(sample(range(24), 8 if ON_GPU else 1))
     def test_random_layers(self, seed):
         with random_tilings(seed):

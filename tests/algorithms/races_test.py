@@ -17,9 +17,10 @@ import jconv
 from jconv import compat
 from tests.algorithms import pallas_norm_test as norms
 from tests.algorithms import pallas_pointwise_test as pointwise
+from tests.algorithms import pallas_windows_test as windows
 from tests.algorithms.pallas_rows_fused_test import fused, operands, outputs_and_gradients
 from tests.algorithms.pallas_rows_test import ROWS, random_ranking
-from tests.cases import ON_GPU, ConvTestCase, depthwise, sample
+from tests.cases import ON_GPU, Case, ConvTestCase, depthwise, sample
 
 LONG = depthwise((1, 24, 3, 8), (3, 3), padding=1)  # Enough rows to go round every ring.
 
@@ -74,6 +75,17 @@ class RacesTest(ConvTestCase):
         layer = pointwise.in_kernels(case, input_activation="relu", moments=True, gives_input=True)
         patches = {dropped: lambda *_, **__: None} if dropped else {}
         with finding_races(**patches) as reports, pointwise.random_tilings(seed):
+            jax.block_until_ready(pointwise.with_gradients(layer, case, arrays))
+        self.assertEqual(bool(reports), bool(dropped), reports[:1])
+
+    @parameterized.parameters(sample([*((seed, None) for seed in range(6)), (0, "commit_smem")], 1))
+    def test_fused_windows(self, seed, dropped):
+        """Whole boxes cover both its input and its output, and the padding is on the side that the interpreter adds."""
+        case = Case((2, 16, 16, 64), (2, 1), 64, groups=(1, 4)[seed % 2], padding=((1, 0), (0, 0)), dtype="float16")
+        arrays = pointwise.operands(case, ["input_scale", "residual"][seed % 3 :])
+        layer = pointwise.in_kernels(case, windows.WINDOWS, moments=True)
+        patches = {dropped: lambda *_, **__: None} if dropped else {}
+        with finding_races(**patches) as reports, windows.random_tilings(seed):
             jax.block_until_ready(pointwise.with_gradients(layer, case, arrays))
         self.assertEqual(bool(reports), bool(dropped), reports[:1])
 

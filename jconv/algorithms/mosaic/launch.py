@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jconv import compat
 from jconv.algorithms.mosaic.arch import AMPERE, HOPPER, Arch
@@ -52,6 +53,15 @@ def has_fast_copies(device: Device) -> bool:
 def store_is_flat(box: Sequence[int], shape: Sequence[int]) -> bool:
     """Whether Mosaic takes a box for one run of memory. It then clips a store at the array's end, not on each axis."""
     return all(n == 1 or math.prod(box[i:]) == math.prod(shape[i:]) for i, n in enumerate(box, 1))
+
+
+def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """`jnp.unravel_index` for an index known to be in range. Only a grid's first axis may be longer than 65535."""
+    digits = []
+    for n in shape[:0:-1]:
+        digits.append(lax.rem(index, jnp.int32(n)))
+        index = lax.div(index, jnp.int32(n))
+    return [index, *digits[::-1]]
 
 
 def run_kernel(

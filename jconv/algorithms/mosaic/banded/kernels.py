@@ -61,7 +61,7 @@ def _forward_body(
     x_gmem: Ref, bands_gmem: Ref, y_gmem: Ref, *, spec: ConvSpec, config: ForwardConfig, corner: Corner
 ) -> None:
     grid, window, images = config.grid(spec), planes.window(spec, config.columns), config.images
-    channel, group, row_tile, column_tile = _unravel(lax.axis_index("block"), grid)
+    channel, group, row_tile, column_tile = launch.unravel(lax.axis_index("block"), grid)
     plane, height = channel * grid[1] + group, config.rows * images
     top, left = row_tile * height, column_tile * config.columns
 
@@ -112,13 +112,13 @@ def filter_grad(x: jax.Array, dy: jax.Array, *, spec: ConvSpec, config: FilterGr
 def _filter_grad_body(
     x_gmem: Ref, dy_gmem: Ref, blocks_gmem: Ref, *, spec: ConvSpec, config: FilterGradConfig, x_left: int, dy_left: int
 ) -> None:
-    channel, part, tap_tile = _unravel(lax.axis_index("block"), config.grid(spec))
+    channel, part, tap_tile = launch.unravel(lax.axis_index("block"), config.grid(spec))
     groups, chunks, _ = all_steps = config.steps(spec)
     height, images = config.taps * CHUNK, config.images
 
     def sources(step: jax.Array) -> list[tuple[Ref, Any, Any, Any]]:
         # Parts take turns, so that those running together find each other's halos in the cache.
-        group, chunk, row_tile = _unravel(step * config.parts + part, all_steps)
+        group, chunk, row_tile = launch.unravel(step * config.parts + part, all_steps)
         plane, row = channel * groups + group, row_tile * config.rows
         x = x_gmem, plane * chunks + chunk, 0, x_left + row * CHUNK + tap_tile * height
         return [x, (dy_gmem, plane, row * images, dy_left + chunk * CHUNK)]
@@ -180,15 +180,6 @@ def _tiled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     tile = 8, 32 // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def _unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
-    """`jnp.unravel_index` for an index known to be in range. Only a grid's first axis may be longer than 65535."""
-    digits = []
-    for n in shape[:0:-1]:
-        digits.append(lax.rem(index, jnp.int32(n)))
-        index = lax.div(index, jnp.int32(n))
-    return [index, *digits[::-1]]
 
 
 def _two_chunks_if_needed(array: jax.Array, window: planes.Window, tiles: int) -> jax.Array:

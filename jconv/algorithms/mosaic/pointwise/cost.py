@@ -22,7 +22,7 @@ from jconv.algorithms.mosaic.pointwise.tiling import (
 from jconv.algorithms.portable.common import cdiv
 from jconv.work import CHANNELS_OF, Work
 
-_PRODUCTS_PER_CYCLE = 2048  # Multiply-adds of a multiprocessor's tensor cores.
+PRODUCTS_PER_CYCLE = 2048  # Multiply-adds of a multiprocessor's tensor cores.
 _BEST_PRODUCT, _LIBRARY_PRODUCT = 1.45, 1.25  # The least times of this kernel and of cuBLAS, over the tensor cores'.
 _LIBRARY_START_US = 6
 
@@ -57,7 +57,7 @@ H100 = Constants()
 def library_us(work: Work, arch: Arch) -> float:
     """Of one bare pass, by cuBLAS."""
     rows, inputs, outputs = sizes(work)
-    products = rows * inputs * outputs / (_PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
+    products = rows * inputs * outputs / (PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
     return _LIBRARY_START_US + max(_LIBRARY_PRODUCT * products, 2 * rows * (inputs + outputs) / arch.bytes_per_us)
 
 
@@ -89,7 +89,7 @@ def product_us(tiling: Product, k: Constants = H100) -> float:
     each_byte = k.moved * (1 + k.misaligned * (tiles > 1 and columns % 32 > 0)) / arch.bytes_per_us
     shares = 8 * CONSUMERS * tiling.lanes * tiles * math.prod(tiling.joint_shape) * config.is_joint
     ends = k.launch_us + k.sum_us * (bool(names.totals) + config.is_joint) + shares / arch.bytes_per_us
-    return _slowest(k, *on_chip, 2 * count * moved * each_byte) + ends
+    return slowest(k, *on_chip, 2 * count * moved * each_byte) + ends
 
 
 def _turn(tiling: Product, k: Constants) -> float:
@@ -101,7 +101,7 @@ def _turn(tiling: Product, k: Constants) -> float:
     depth, (before, after) = tiling.counts[1] * config.depth, "xy" if tiling.is_forward else "yx"
     panels_in, panels_out = depth / tiling.left_panel, config.columns // tiling.out_panel
 
-    tensor = config.rows * depth * config.columns / _PRODUCTS_PER_CYCLE
+    tensor = config.rows * depth * config.columns / PRODUCTS_PER_CYCLE
     each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + 0.3)
     entering = depth * (config.rows * each / THREADS + k.vector * _vectors(work, before))
     multiplying = CONSUMERS * (k.product * tensor + entering) + k.write * panels_in * len(names.entered)
@@ -111,7 +111,7 @@ def _turn(tiling: Product, k: Constants) -> float:
     )
     leaving = CONSUMERS * config.columns * (config.rows * k.leaving * each / THREADS + k.vector * _vectors(work, after))
     leaving += k.write * panels_out + k.latency * bool(names.tiles) * (cdiv(panels_out, config.slots) - 1)
-    joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / _PRODUCTS_PER_CYCLE
+    joint = k.product * CONSUMERS * config.rows * math.prod(tiling.joint_shape) / PRODUCTS_PER_CYCLE
     return max(multiplying + leaving + joint * config.is_joint, _BEST_PRODUCT * CONSUMERS * tensor)
 
 
@@ -119,13 +119,13 @@ def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:
     config, arch, work, (rows, inputs, outputs) = tiling.config, tiling.arch, tiling.work, tiling.shape
     steps = config.inputs * _instructions(work, "x", k) * has_steps(work, "x")
     steps += config.outputs * _instructions(work, "y", k) * has_steps(work, "dy")
-    products = k.product * config.inputs * config.outputs / _PRODUCTS_PER_CYCLE
+    products = k.product * config.inputs * config.outputs / PRODUCTS_PER_CYCLE
     each_row = k.filter_entering * steps / THREADS + products + k.filter_step / config.rows
     cycles, tiles = (each_row, k.copy * sum(tiling.widths.values()) / PANEL), math.prod(tiling.counts[1:])
     on_chip = [rows * tiles / min(arch.cores, tiles * tiling.lanes) * each / arch.cycles_per_us for each in cycles]
     moved = 2 * rows * (inputs * len(sources(work, "x")) + outputs * len(sources(work, "dy")))
     shares = 8 * tiling.lanes * tiles * config.inputs * config.outputs
-    return _slowest(k, *on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + k.launch_us
+    return slowest(k, *on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + k.launch_us
 
 
 def _vectors(work: Work, role: str) -> int:
@@ -139,6 +139,6 @@ def _instructions(work: Work, role: str, k: Constants) -> float:
     return _vectors(work, role) + 1.5 * len(sources(work, "x" if role == "x" else "dy")) + activating
 
 
-def _slowest(k: Constants, *times: float) -> float:
+def slowest(k: Constants, *times: float) -> float:
     """Units that work side by side still wait for each other, the more the closer their times are."""
     return sum(time**k.sharpness for time in times) ** (1 / k.sharpness)

@@ -7,6 +7,7 @@ shared memory, so the steps are done there, in place. XLA adds the blocks' share
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,40 +77,59 @@ def pointwise_filter_grad(
     top = lambda turn: (turn * tiling.lanes + lane) * config.rows
     pairs = list(itertools.product(range(config.inputs // PANEL), range(config.outputs // PANEL)))
 
-    def fetch(turn: jax.Array) -> None:
-        _, slot = panels.divided(turn, tiling.stages)
+    def fetch(turn: jax.Array, slot: jax.Array) -> None:
+        for name, ring in copied.items():
+            for i in range(ring.shape[1]):
+                panels.fetch(gmem[name], top(turn), lefts[name] + i * PANEL, ring.at[slot, i], arrived.at[slot])
 
-        @pl.when(turn < turns)
-        def start() -> None:
-            for name, ring in copied.items():
-                for i in range(ring.shape[1]):
-                    panels.fetch(gmem[name], top(turn), lefts[name] + i * PANEL, ring.at[slot, i], arrived.at[slot])
+    def enter(turn: jax.Array, slot: jax.Array) -> None:
+        for side in filter(functools.partial(has_steps, work), ("x", "dy")):
+            ring, shape = smem[side], (config.rows, PANEL)
+            wanted = panels.rows_within(tiling.shape[0], config.rows, top(turn), shape)
+            for i in range(ring.shape[1]):
+                cells = {n: panels.read(smem[n].at[slot, i]).astype(jnp.float32) for n in sources(work, side)}
+                steps = Steps(work, panels.spread(vectors[side], lefts[side] + i * PANEL, shape))
+                ring[slot, i] = steps.enter(cells, wanted).astype(ring.dtype)
 
-    def enter(side: str, turn: jax.Array, slot: jax.Array) -> None:
-        ring, shape = smem[side], (config.rows, PANEL)
-        wanted = panels.rows_within(tiling.shape[0], config.rows, top(turn), shape)
-        for i in range(ring.shape[1]):
-            cells = {name: panels.read(smem[name].at[slot, i]).astype(jnp.float32) for name in sources(work, side)}
-            steps = Steps(work, panels.spread(vectors[side], lefts[side] + i * PANEL, shape))
-            ring[slot, i] = steps.enter(cells, wanted).astype(ring.dtype)
+    operands = lambda slot: [(smem["x"].at[slot, i], smem["dy"].at[slot, j]) for i, j in pairs]
+    part = lambda i, j: shares.at[lane, pl.ds(lefts["x"] + i * PANEL, PANEL), pl.ds(lefts["dy"] + j * PANEL, PANEL)]
+    sum_products(turns, tiling.stages, arrived, fetch, enter, operands, len(pairs), lambda n: part(*pairs[n]))
+
+
+def sum_products(
+    turns: jax.Array,
+    stages: int,
+    arrived: Ref,
+    fetch: Callable[[jax.Array, jax.Array], None],
+    enter: Callable[[jax.Array, jax.Array], None],
+    operands: Callable[[jax.Array], list[tuple[Ref, Ref]]],
+    count: int,
+    target: Callable[[int], Ref],
+) -> None:
+    """Sums `a.T @ b` over the turns, for each of the `count` pairs of panels in `operands(slot)`, into its `target`.
+
+    `fetch(turn, slot)` starts a turn's copies, and `enter(turn, slot)` may rewrite them once they have arrived.
+    """
+
+    def start(turn: jax.Array) -> None:
+        _, slot = panels.divided(turn, stages)
+        pl.when(turn < turns)(lambda: fetch(turn, slot))
 
     def accumulate(*totals: Ref) -> None:
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
-            _, slot = panels.divided(turn, tiling.stages)
+            _, slot = panels.divided(turn, stages)
             plgpu.barrier_wait(arrived.at[slot])
-            for side in filter(functools.partial(has_steps, work), ("x", "dy")):
-                enter(side, turn, slot)
+            enter(turn, slot)
             plgpu.commit_smem()
-            for total, (i, j) in zip(totals, pairs):
-                plgpu.wgmma(total, smem["x"].at[slot, i].transpose((1, 0)), smem["dy"].at[slot, j])
+            for total, (a, b) in zip(totals, operands(slot), strict=True):
+                plgpu.wgmma(total, a.transpose((1, 0)), b)
             plgpu.wgmma_wait(0)
             plgpu.commit_smem()  # The barrier that frees this turn's slot.
-            fetch(turn + tiling.stages)
+            start(turn + stages)
 
-        for total, (i, j) in zip(totals, pairs):
-            part = pl.ds(lefts["x"] + i * PANEL, PANEL), pl.ds(lefts["dy"] + j * PANEL, PANEL)
-            panels.store(shares.at[lane, *part], total[...])
+        for n, total in enumerate(totals):
+            panels.store(target(n), total[...])
 
-    pl.loop(0, tiling.stages)(fetch)
-    pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, PANEL), jnp.float32)] * len(pairs))
+    pl.loop(0, stages)(start)
+    pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, PANEL), jnp.float32)] * count)

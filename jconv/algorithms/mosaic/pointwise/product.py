@@ -6,6 +6,7 @@ next. `warpgroups` has the body.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.panels import Ref
-from jconv.algorithms.mosaic.pointwise.tiling import CONSUMER_REGISTERS, CONSUMERS, PRODUCER_REGISTERS, Product
+from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, Product
 from jconv.algorithms.mosaic.pointwise.warpgroups import Consumer, Producer
 from jconv.work import CHANNELS_OF
 
@@ -24,56 +25,75 @@ from jconv.work import CHANNELS_OF
 @functools.partial(jax.jit, static_argnames=("tiling", "interpret"))
 def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> dict[str, jax.Array]:
     """Takes and gives matrices and vectors by the names of `jconv.work`. `w` is (input channel, output channel)."""
-    config, names = tiling.config, tiling.arrays
-    (rows, summed, columns), (_, steps, tiles) = tiling.shape, tiling.counts
-    depth, width, shares = steps * config.depth, tiles * config.columns, CONSUMERS * tiling.lanes
-
+    config, (rows, summed, columns), (_, steps, tiles) = tiling.config, tiling.shape, tiling.counts
+    depth, width = steps * config.depth, tiles * config.columns
     w = panels.padded(arrays["w"], *((depth, width) if tiling.is_forward else (width, depth)))
-    operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles)}
-    operands |= {"w": w, "before": {}, "after": {}}
-    for name in filter(CHANNELS_OF.get, arrays):
-        is_before = tiling.is_forward == (CHANNELS_OF[name] == "x")
-        operands["before" if is_before else "after"][name] = panels.padded(arrays[name], depth if is_before else width)
-    results = {name: jax.ShapeDtypeStruct((rows, summed), tiling.dtype(name)) for name in names.entered}
-    results |= {name: jax.ShapeDtypeStruct((rows, columns), tiling.dtype(name)) for name in names.outputs}
-    results |= {name: jax.ShapeDtypeStruct((shares, width), jnp.float32) for name in names.totals}
-    if config.is_joint:
-        results["dw"] = jax.ShapeDtypeStruct((shares, tiles, *tiling.joint_accumulator), jnp.float32)
-
-    def pointwise_product(inputs: dict[str, Ref], outputs: dict[str, Ref], smem: Ref, barriers: Ref) -> None:
-        block = tiling, *panels.divided(lax.axis_index("block"), tiles), inputs | outputs, smem, barriers
-        index = lax.axis_index("warpgroup")
-
-        def produce() -> None:
-            plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            Producer(*block).run()
-
-        def consume() -> None:
-            plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
-            Consumer(*block, index, interpret).run()
-
-        lax.cond(index < CONSUMERS, consume, produce)
-
-    (given,) = launch.run_kernel(
-        pointwise_product,
-        [operands],
-        out_type=[results],
-        scratch_types=[_buffers(tiling, interpret), _barriers(tiling)],
-        grid=(tiling.lanes * tiles,),
-        grid_names=("block",),
-        num_threads=CONSUMERS + 1,
-        thread_name="warpgroup",
-        interpret=interpret,
-        auto_barriers=False,
+    shapes = dict.fromkeys(tiling.arrays.entered, (rows, summed)) | dict.fromkeys(
+        tiling.arrays.outputs, (rows, columns)
     )
-    given |= {name: given[name].sum(0)[:columns] for name in names.totals}
+    smem = buffers(tiling, interpret)
+    given = run_blocks(arrays | {"w": w}, shapes, depth, tiling, smem, Producer, Consumer, "pointwise", interpret)
     if config.is_joint:
         dw = given["dw"].swapaxes(2, 3) if tiling.joint_is_transposed else given["dw"]
         given["dw"] = dw[:, :, : config.columns, :summed].sum(0).reshape(width, summed)[:columns]
     return given
 
 
-def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
+def run_blocks(
+    arrays: dict[str, jax.Array],
+    shapes: Mapping[str, tuple[int, ...]],
+    depth: int,
+    tiling: Product,
+    smem: dict[str, Any],
+    producer: type[Producer],
+    consumer: type[Consumer],
+    family: str,
+    interpret: bool,
+) -> dict[str, jax.Array]:
+    """`shapes` are those of the full results, and `depth` is how far the prologue reads its vectors."""
+    config, names, tiles = tiling.config, tiling.arrays, tiling.counts[2]
+    width, shares = tiles * config.columns, CONSUMERS * tiling.lanes
+    operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles, "w")}
+    operands |= {"before": {}, "after": {}}
+    for name in filter(CHANNELS_OF.get, arrays):
+        is_before = tiling.is_forward == (CHANNELS_OF[name] == "x")
+        operands["before" if is_before else "after"][name] = panels.padded(arrays[name], depth if is_before else width)
+    results = {name: jax.ShapeDtypeStruct(shape, tiling.dtype(name)) for name, shape in shapes.items()}
+    results |= {name: jax.ShapeDtypeStruct((shares, width), jnp.float32) for name in names.totals}
+    if config.is_joint:
+        results["dw"] = jax.ShapeDtypeStruct((shares, tiles, *tiling.joint_accumulator), jnp.float32)
+
+    def body(inputs: dict[str, Ref], outputs: dict[str, Ref], smem: Ref, barriers: Ref) -> None:
+        block = tiling, *panels.divided(lax.axis_index("block"), tiles), inputs | outputs, smem, barriers, interpret
+        index = lax.axis_index("warpgroup")
+
+        def produce() -> None:
+            plgpu.set_max_registers(tiling.producer_registers, action="decrease")
+            producer(*block).run()
+
+        def consume() -> None:
+            plgpu.set_max_registers(tiling.consumer_registers, action="increase")
+            consumer(*block, index).run()
+
+        lax.cond(index < CONSUMERS, consume, produce)
+
+    (given,) = launch.run_kernel(
+        body,
+        [operands],
+        out_type=[results],
+        scratch_types=[smem, _barriers(tiling)],
+        grid=(tiling.lanes * tiles,),
+        grid_names=("block",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        interpret=interpret,
+        auto_barriers=False,
+        kernel_name=f"{family}_product",
+    )
+    return given | {name: given[name].sum(0)[: tiling.shape[2]] for name in names.totals}
+
+
+def buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
     config, names, dtype = tiling.config, tiling.arrays, tiling.work.spec.compute_dtype
     left, out, in_stage = tiling.left_panel, tiling.out_panel, config.depth // tiling.left_panel
     smem = {name: panels.smem((tiling.stages, CONSUMERS, in_stage, config.rows, left), dtype) for name in names.lefts}
@@ -81,8 +101,8 @@ def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
     for written, width in (names.entered, left), (names.outputs, out):
         smem |= {n: panels.smem((CONSUMERS, config.buffers, config.rows, width), tiling.dtype(n)) for n in written}
     slots = tiling.counts[1] if config.keeps_filter else tiling.stages
-    part = (left, config.columns) if tiling.is_forward else (config.columns, left)
-    smem["w"] = panels.smem((slots, in_stage, *part), dtype, tiled=tiling.filter_panel)
+    part = (config.columns, left) if tiling.filter_is_transposed else (left, config.columns)
+    smem["w"] = panels.smem((slots, tiling.parts, *part), dtype, tiled=tiling.filter_panel)
     for name, width in zip(("whole h", "whole dz"), tiling.joint_shape if config.is_joint else ()):
         smem[name] = panels.smem((CONSUMERS, config.rows, width), dtype, tiled=min(left, out))
     if interpret:
@@ -92,11 +112,11 @@ def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
 
 def _barriers(tiling: Product) -> dict[str, Any]:
     config, names, in_stage = tiling.config, tiling.arrays, tiling.config.depth // tiling.left_panel
-    copies = in_stage * (CONSUMERS * len(names.lefts) + (not config.keeps_filter))
+    copies = in_stage * CONSUMERS * len(names.lefts) + tiling.parts * (not config.keeps_filter)
     counts = {  # The arrivals at each, and how many there are.
         "filled": (copies, tiling.stages),
         "freed": (CONSUMERS, tiling.stages),
-        "w": (in_stage * tiling.counts[1] * config.keeps_filter, 1),
+        "w": (tiling.parts * tiling.counts[1] * config.keeps_filter, 1),
         "tiles": (len(names.tiles), CONSUMERS * config.slots),
         "summed": (int(bool(names.totals)), 1),
     }

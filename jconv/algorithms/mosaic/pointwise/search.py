@@ -62,7 +62,7 @@ def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
     depth, columns = sizes(work)[1:][:: 1 if "y" in work.results else -1]
     narrowest = 32 if way.get("is_joint") else 16
     units = lambda size: (32, PANEL) if size > 16 else (narrowest,)
-    depths, widths = _even_tiles(depth, 128, units(depth)), _even_tiles(columns, 256, units(columns))
+    depths, widths = even_tiles(depth, 128, units(depth)), even_tiles(columns, 256, units(columns))
     heights = [ROWS, 2 * ROWS]
     if way.get("is_joint"):  # Its part of `dw` takes most of the registers.
         heights, widths = heights[:1], sorted({*widths, narrowest})
@@ -74,11 +74,11 @@ def _products(work: Work, **way: bool) -> Iterator[ProductConfig]:
 
 
 def _filter_grads(work: Work) -> Iterator[FilterGradConfig]:
-    tiles = (_even_tiles(channels, 256, (PANEL,)) for channels in sizes(work)[1:])
+    tiles = (even_tiles(channels, 256, (PANEL,)) for channels in sizes(work)[1:])
     return itertools.starmap(FilterGradConfig, itertools.product((ROWS, 2 * ROWS), *tiles))
 
 
-def _even_tiles(size: int, largest: int, units: tuple[int, ...]) -> list[int]:
+def even_tiles(size: int, largest: int, units: tuple[int, ...]) -> list[int]:
     """Tiles that cover `size` with little to spare. A narrow unit makes narrow panels, so it must save padding."""
     fewest, widest = cdiv(size, largest), units[-1]
     tiles = {cdiv(size, count * unit) * unit for count in range(fewest, 4 * fewest + 2) for unit in units}

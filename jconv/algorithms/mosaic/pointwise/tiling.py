@@ -15,8 +15,7 @@ from jconv.work import BESIDE_X, CHANNELS_OF, ROLE_OF, Work
 ROWS = 64  # Of one tensor-core instruction.
 PANEL = 64  # The most columns that one swizzled copy takes.
 CONSUMERS = 2  # The warpgroups of a product's block that compute. Each fills the other's waits.
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 24
-_FILTER_GRAD_BLOCKS = 2  # On a multiprocessor, for the same reason.
+FILTER_GRAD_BLOCKS = 2  # On a multiprocessor, for the same reason.
 _MOST_STAGES = 8
 _SMEM_PER_BLOCK = 4096  # The driver's, the barriers, and the scratch of a sum across warps.
 _TILE_REGISTERS = 192  # Of a thread's. The rest are for addresses, and a panel on its way through the steps.
@@ -42,7 +41,7 @@ def _panel(width: int, itemsize: int = 2) -> int:
     return math.gcd(width, 2 * PANEL // itemsize)
 
 
-def _stages(smem_bytes: int, stage_bytes: int) -> int:
+def stages(smem_bytes: int, stage_bytes: int) -> int:
     return min((smem_bytes - _SMEM_PER_BLOCK) // stage_bytes, _MOST_STAGES)
 
 
@@ -67,6 +66,9 @@ class Product:
     arch: Arch
     config: ProductConfig
 
+    producer_registers = 24
+    consumer_registers = 240
+
     @property
     def is_forward(self) -> bool:
         return "y" in self.work.results
@@ -88,16 +90,34 @@ class Product:
 
     @property
     def left_panel(self) -> int:
-        return _panel(self.config.depth)
+        return _panel(self.config.depth, self.itemsize)
+
+    @property
+    def itemsize(self) -> int:
+        return self.work.spec.compute_dtype.itemsize
+
+    @property
+    def parts(self) -> int:
+        """The products of a stage, each of which has its own part of the filter."""
+        return self.config.depth // self.left_panel
+
+    @property
+    def left_rows(self) -> int:
+        """That a stage holds for each consumer."""
+        return self.config.rows
 
     @property
     def out_panel(self) -> int:
         return _panel(self.config.columns, self.out_dtype.itemsize)
 
     @property
-    def filter_panel(self) -> int:
+    def filter_is_transposed(self) -> bool:
         """The filter is copied as it lies, so in the forward pass its runs go along the columns."""
-        return min(self.left_panel, _panel(self.config.columns)) if self.is_forward else self.left_panel
+        return not self.is_forward
+
+    @property
+    def filter_panel(self) -> int:
+        return self.left_panel if self.filter_is_transposed else min(self.left_panel, _panel(self.config.columns))
 
     @property
     def has_prologue(self) -> bool:
@@ -129,13 +149,13 @@ class Product:
     @functools.cached_property
     def stages(self) -> int:
         config, (lefts, entered, tiles, outputs, _) = self.config, self.arrays
-        filter_bytes = 2 * config.depth * config.columns
+        filter_bytes = self.itemsize * self.parts * self.left_panel * config.columns
         each_out = sum(self.dtype(name).itemsize for name in outputs)
         each_row = config.buffers * (self.out_panel * each_out + 2 * self.left_panel * len(entered))
         each_row += 2 * config.slots * self.out_panel * len(tiles) + 2 * sum(self.joint_shape) * config.is_joint
         fixed = CONSUMERS * config.rows * each_row + config.keeps_filter * self.counts[1] * filter_bytes
-        stage = 2 * CONSUMERS * config.rows * config.depth * len(lefts) + (not config.keeps_filter) * filter_bytes
-        return _stages(self.arch.smem_bytes - fixed, stage)
+        stage = self.itemsize * CONSUMERS * self.left_rows * config.depth * len(lefts)
+        return stages(self.arch.smem_bytes - fixed, stage + (not config.keeps_filter) * filter_bytes)
 
     @property
     def registers(self) -> int:
@@ -208,11 +228,11 @@ class FilterGrad:
     @property
     def lanes(self) -> int:
         """The blocks that take turns at the rows of one tile of the filter. Each writes its share of the sum."""
-        return min(max(self.arch.cores * _FILTER_GRAD_BLOCKS // math.prod(self.counts[1:]), 1), self.counts[0])
+        return min(max(self.arch.cores * FILTER_GRAD_BLOCKS // math.prod(self.counts[1:]), 1), self.counts[0])
 
     @functools.cached_property
     def stages(self) -> int:
-        return _stages(self.arch.smem_bytes // _FILTER_GRAD_BLOCKS, 2 * self.config.rows * sum(self.widths.values()))
+        return stages(self.arch.smem_bytes // FILTER_GRAD_BLOCKS, 2 * self.config.rows * sum(self.widths.values()))
 
     @property
     def fits(self) -> bool:

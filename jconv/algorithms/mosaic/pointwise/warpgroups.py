@@ -1,11 +1,13 @@
 """The body of the product kernel. One warpgroup of a block loads, and the others each multiply rows of their own.
 
 A turn is one tile of rows, and a step is one stage of the summed channels. Steps count on across turns, and so do
-panels. The left operand passes through registers, where the prologue meets it.
+panels. The left operand passes through registers, where the prologue meets it. `windows.product` overrides where the
+rows lie, and what a stage holds.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +15,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.pointwise import panels, sums
 from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, Product
 from jconv.algorithms.mosaic.steps import Cells, Steps
 
+Mask = Callable[[], jax.Array | None]
+
 
 @dataclasses.dataclass(frozen=True)
-class _Warpgroup:
+class Warpgroup:
     tiling: Product
     lane: jax.Array
     tile: jax.Array  # Of columns.
     gmem: dict[str, Ref]
     smem: dict[str, Ref]
     barriers: dict[str, Ref]
+    interpret: bool
 
     @property
     def turns(self) -> jax.Array:
@@ -36,11 +42,11 @@ class _Warpgroup:
     def left(self) -> jax.Array:
         return self.tile * self.tiling.config.columns
 
-    def top(self, turn: jax.Array, consumer: Index) -> jax.Array:
+    def top(self, turn: jax.Array, consumer: Index) -> Index:
         return ((turn * self.tiling.lanes + self.lane) * CONSUMERS + consumer) * self.tiling.config.rows
 
 
-class Producer(_Warpgroup):
+class Producer(Warpgroup):
     def run(self) -> None:
         steps = self.tiling.counts[1]
         if self.tiling.config.keeps_filter:
@@ -52,13 +58,17 @@ class Producer(_Warpgroup):
         (turn, k), (_, slot) = panels.divided(step, tiling.counts[1]), panels.divided(step, tiling.stages)
         pl.when(step >= tiling.stages)(lambda: plgpu.barrier_wait(self.barriers["freed"].at[slot]))
         filled = self.barriers["filled"].at[slot]
+        self.fetch_lefts(turn, k, slot, filled)
+        if not tiling.config.keeps_filter:
+            self.fetch_filter(k, slot, filled)
+
+    def fetch_lefts(self, turn: jax.Array, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
+        tiling = self.tiling
         for consumer in range(CONSUMERS):
             for name in tiling.arrays.lefts:
                 for i, start in enumerate(range(0, tiling.config.depth, tiling.left_panel)):
                     panel, left = self.smem[name].at[slot, consumer, i], k * tiling.config.depth + start
-                    panels.fetch(self.gmem[name], self.top(turn, consumer), left, panel, filled)
-        if not tiling.config.keeps_filter:
-            self.fetch_filter(k, slot, filled)
+                    panels.fetch(self.gmem[name], self.top(turn, consumer), left, panel, arrived)
 
     def fetch_filter(self, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
         tiling, count = self.tiling, self.smem["w"].shape[1]
@@ -69,9 +79,8 @@ class Producer(_Warpgroup):
 
 
 @dataclasses.dataclass(frozen=True)
-class Consumer(_Warpgroup):
+class Consumer(Warpgroup):
     index: jax.Array
-    interpret: bool
 
     def run(self) -> None:
         tiling = self.tiling
@@ -110,7 +119,7 @@ class Consumer(_Warpgroup):
                 pl.loop(0, steps)(functools.partial(self.step, totals, turn))
             return totals[...]
 
-        totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), jnp.float32))
+        totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), self.tiling.work.spec.sum_dtype))
         shares = [self.finish(totals, turn, i, of_a_panel) for i, of_a_panel in enumerate(shares)]
         if dw is not None:
             h, dz = (self.smem[name].at[self.index] for name in ("whole h", "whole dz"))
@@ -121,34 +130,41 @@ class Consumer(_Warpgroup):
         return shares
 
     def step(self, totals: Ref, turn: jax.Array, k: Index) -> None:
-        """Channels past the last meet zeros in the filter, and rows past the last are never stored."""
-        tiling, config, width = self.tiling, self.tiling.config, self.tiling.left_panel
-        step, in_stage = turn * tiling.counts[1] + k, config.depth // width
+        tiling = self.tiling
+        step = turn * tiling.counts[1] + k
         _, slot = panels.divided(step, tiling.stages)
         plgpu.barrier_wait(self.barriers["filled"].at[slot])
+        self.multiply_stage(totals, turn, k, step, slot)
+        plgpu.wgmma_wait(0)
+        is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
+        pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
+
+    def multiply_stage(self, totals: Ref, turn: jax.Array, k: Index, step: jax.Array, slot: jax.Array) -> None:
+        """Channels past the last meet zeros in the filter, and rows past the last are never stored."""
+        tiling, config, width, in_stage = self.tiling, self.tiling.config, self.tiling.left_panel, self.tiling.parts
         for i in range(in_stage):
             left = k * config.depth + i * width
-            operand = self.entered(slot, i, left)
+            operand = self.entered({n: self.smem[n].at[slot, self.index, i] for n in tiling.arrays.lefts}, left)
             if config.is_joint:
                 self.smem["whole dz"][self.index, :, left : left + width] = operand
             if written := dict.fromkeys(tiling.arrays.entered, operand):
                 # Each tile of columns makes the whole operand, so they share the writing.
                 is_mine = panels.divided(step * in_stage + i, tiling.counts[2])[1] == self.tile
                 self.write(written, step * in_stage + i, turn, left, is_mine)
-            w = self.smem["w"].at[k if config.keeps_filter else slot, i]
-            self.multiply(totals, operand, w if tiling.is_forward else w.transpose((1, 0)))
-        plgpu.wgmma_wait(0)
-        is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
-        pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
+            self.multiply(totals, operand, self.filter_part(k, slot, i))
 
-    def entered(self, slot: jax.Array, i: int, left: Index) -> jax.Array:
-        names = self.tiling.arrays.lefts
-        cells = {name: panels.read(self.smem[name].at[slot, self.index, i]) for name in names}
-        first = cells[names[0]]
+    def filter_part(self, k: Index, slot: jax.Array, i: int) -> Ref:
+        w = self.smem["w"].at[k if self.tiling.config.keeps_filter else slot, i]
+        return w.transpose((1, 0)) if self.tiling.filter_is_transposed else w
+
+    def entered(self, lefts: dict[str, Ref], left: Index, wanted: Mask = lambda: None) -> jax.Array:
+        cells = {name: panels.read(panel) for name, panel in lefts.items()}
+        first = cells[self.tiling.arrays.lefts[0]]
         if not self.tiling.has_prologue:
             return first
         steps = Steps(self.tiling.work, panels.spread(self.gmem["before"], left, first.shape))
-        return steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None).astype(first.dtype)
+        operand = steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None)
+        return masked(wanted(), operand).astype(first.dtype)
 
     def multiply(self, totals: Ref, operand: jax.Array, w: Ref) -> None:
         if not self.interpret:
@@ -162,15 +178,15 @@ class Consumer(_Warpgroup):
     def finish(self, totals: jax.Array, turn: jax.Array, i: int, shares: Cells) -> Cells:
         """Takes one panel through the epilogue."""
         tiling, config, names = self.tiling, self.tiling.config, self.tiling.arrays
-        shape = rows, width = config.rows, tiling.out_panel
+        shape = _, width = config.rows, tiling.out_panel
         count, columns = turn * (config.columns // width) + i, slice(i * width, (i + 1) * width)
         slot, left = panels.divided(count, config.slots)[1], self.left + i * width
         if names.tiles:
             plgpu.barrier_wait(self.tiles_arrived(slot))
-        cells = {name: panels.read(self.smem[name].at[self.index, slot]).astype(jnp.float32) for name in names.tiles}
+        cells = {name: self.read(self.smem[name].at[self.index, slot]).astype(jnp.float32) for name in names.tiles}
         steps = Steps(tiling.work, panels.spread(self.gmem["after"], left, shape))
-        wanted = panels.rows_within(tiling.shape[0], CONSUMERS * rows, self.top(turn, self.index), shape)
-        values = steps.leave(totals[:, columns], cells, 0, wanted)
+        wanted, total = self.wanted(self.top(turn, self.index), shape), totals[:, columns]
+        values = steps.leave(total, cells, 0, wanted) | {"total": total}
         if config.is_joint or "h" in names.outputs:
             values["h"] = steps.enter(cells, wanted).astype(tiling.dtype("h"))
         if config.is_joint:
@@ -187,14 +203,14 @@ class Consumer(_Warpgroup):
         staged = {name: self.smem[name].at[self.index, panels.divided(count, buffers)[1]] for name in values}
         plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
         for name, panel in staged.items():
-            panel[...] = values[name]
+            self.put(panel, values[name])
         plgpu.commit_smem()
 
         @pl.when(is_mine)
         def start() -> None:
             for name, panel in staged.items():
-                target = panels.window(self.gmem[name], self.top(turn, self.index), left, panel)
-                plgpu.copy_smem_to_gmem(panel, target, commit_group=False)
+                target, source = self.ends(name, self.top(turn, self.index), left, panel)
+                plgpu.copy_smem_to_gmem(source, target, commit_group=False)
 
         plgpu.commit_smem_to_gmem_group()
 
@@ -206,7 +222,21 @@ class Consumer(_Warpgroup):
         def start() -> None:
             for name in self.tiling.arrays.tiles:
                 corner = self.top(turn, self.index), self.left + i * width
-                panels.fetch(self.gmem[name], *corner, self.smem[name].at[self.index, slot], self.tiles_arrived(slot))
+                ends = self.ends(name, *corner, self.smem[name].at[self.index, slot])
+                plgpu.copy_gmem_to_smem(*ends, self.tiles_arrived(slot))
 
     def tiles_arrived(self, slot: jax.Array) -> Ref:
         return self.barriers["tiles"].at[slot * CONSUMERS + self.index]
+
+    def wanted(self, top: Index, shape: tuple[int, int]) -> Mask:
+        return panels.rows_within(self.tiling.shape[0], CONSUMERS * shape[0], top, shape)
+
+    def ends(self, name: str, top: Index, left: Index, panel: Ref) -> tuple[Ref, Ref]:
+        """Of a copy between one of the epilogue's arrays and a panel."""
+        return panels.window(self.gmem[name], top, left, panel), panel
+
+    def read(self, panel: Ref) -> jax.Array:
+        return panels.read(panel)
+
+    def put(self, panel: Ref, value: jax.Array) -> None:
+        panel[...] = value

@@ -1,0 +1,254 @@
+"""How boxes cover a layer, and what the two kernels' tiles take of a multiprocessor.
+
+The rows of a product are a box of output positions: (images, *cells), each a power of two. At one tap, the left operand
+is the same box of the input, moved by that tap, and the copy engine's zeros are the padding. In shared memory the first
+spatial axis lies outermost. So a move along it is a whole number of rows, and its taps can share one taller box.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.pointwise import tiling as pointwise
+from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FILTER_GRAD_BLOCKS, PANEL, Arrays
+from jconv.algorithms.portable.common import cdiv
+from jconv.spec import ConvSpec
+from jconv.work import Work
+
+OUTPUT_ALIGNMENT = launch.STRIDE_BYTES // 2  # In channels.
+_ROWS_OF_A_SWIZZLE = 8
+_MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
+
+
+def as_forward(work: Work) -> ConvSpec:
+    """The layer of a work's first pass. An input gradient of stride 1 is a forward pass with the filter reversed."""
+    spec = work.spec
+    if work.passes[0] != "input_grad":
+        return spec
+    padding = tuple((reach - 1 - low, reach - 1 - high) for reach, (low, high) in zip(spec.reach, spec.padding))
+    channels = dict(in_channels=spec.out_channels, out_channels=spec.in_channels)
+    return spec.replace(size=spec.out_size, padding=padding, flip=not spec.flip, **channels)
+
+
+def folded_size(layer: ConvSpec) -> tuple[int, ...]:
+    """The input's size in whole strides, which `boxes.folded` makes its cells.
+
+    Mosaic ignores the index along an axis of one cell, and would give that cell for the zeros beside it.
+    """
+    strays = [low != 0 or k > 1 or n > 1 for (low, _), k, n in zip(layer.padding, layer.taps, layer.out_size)]
+    return tuple(max(cdiv(n, stride), 1 + does) * stride for n, stride, does in zip(layer.size, layer.stride, strays))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cover:
+    """A forward pass in boxes, tiles of `columns` outputs, and steps of `depth` inputs at `shared` taps."""
+
+    layer: ConvSpec
+    box: tuple[int, ...]
+    shared: int
+    depth: int
+    columns: int
+
+    @functools.cached_property
+    def extent(self) -> tuple[int, ...]:
+        return self.layer.batch, *self.layer.out_size
+
+    @functools.cached_property
+    def boxes(self) -> tuple[int, ...]:
+        """How many along each axis."""
+        return tuple(map(cdiv, self.extent, self.box))
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a box may reach past the last output of an image."""
+        return any(n % cells for n, cells in zip(self.extent[1:], self.box[1:]))
+
+    @functools.cached_property
+    def halo(self) -> tuple[int, ...]:
+        """The box that the shared taps read."""
+        images, first, *rest = self.box
+        return images, first + (self.shared - 1) * self.layer.dilation[0], *rest
+
+    @property
+    def shift(self) -> int:
+        """The rows of the halo from one shared tap to the next."""
+        return self.layer.dilation[0] * math.prod(self.box) // self.box[1]
+
+    @property
+    def fits(self) -> bool:
+        is_whole = self.shift % _ROWS_OF_A_SWIZZLE == 0 and self.layer.stride[0] == 1
+        return self.shared == 1 or (is_whole and self.halo[1] <= launch.BOX_LIMIT)
+
+    @functools.cached_property
+    def pitch(self) -> int:
+        """The outputs of a tile. Whole groups sum over fewer inputs, but take an axis of the copy, which 3-D lacks."""
+        outputs, unit = self.layer.out_channels, math.lcm(self.layer.multiplier, OUTPUT_ALIGNMENT)
+        whole = [n for n in range(unit, min(self.columns + 1, outputs), unit) if outputs % n == 0]
+        return whole[-1] if whole and 2 * whole[-1] > self.columns and self.layer.rank < 3 else self.columns
+
+    @property
+    def tiles(self) -> int:
+        return cdiv(self.layer.out_channels, self.pitch)
+
+    @property
+    def inputs(self) -> int:
+        """Of a group."""
+        return self.layer.in_channels // self.layer.groups
+
+    @property
+    def alignment(self) -> int:
+        """Of a copy's first channel."""
+        return launch.STRIDE_BYTES // self.layer.compute_dtype.itemsize
+
+    @property
+    def aligned_inputs(self) -> int:
+        return cdiv(self.layer.in_channels, self.alignment) * self.alignment
+
+    def first_input(self, tile: Any) -> Any:
+        """A tile of outputs sums over the inputs of the groups that it touches, which start here."""
+        if self.layer.groups == 1:
+            return 0 * tile
+        return tile * self.pitch // self.layer.multiplier * self.inputs // self.alignment * self.alignment
+
+    @functools.cached_property
+    def span(self) -> int:
+        """The inputs that each tile sums over, in whole steps. The filter has zeros for those of other groups."""
+        tiles = np.arange(self.tiles)
+        last_groups = (np.minimum((tiles + 1) * self.pitch, self.layer.out_channels) - 1) // self.layer.multiplier
+        return cdiv(int(((last_groups + 1) * self.inputs - self.first_input(tiles)).max()), self.depth) * self.depth
+
+    @property
+    def covered(self) -> int:
+        """The inputs that any tile reads, which may be more than there are."""
+        return self.first_input(self.tiles - 1) + self.span
+
+    @functools.cached_property
+    def steps(self) -> tuple[int, ...]:
+        """How many along each axis of the taps, and along the inputs."""
+        first, *rest = self.layer.taps
+        return first // self.shared, *rest, self.span // self.depth
+
+    @property
+    def filter_shape(self) -> tuple[int, int, int]:
+        return math.prod(self.layer.taps), self.span, self.tiles * self.columns
+
+    @property
+    def mixes_groups(self) -> bool:
+        """Whether the filter's zeros meet the inputs of other groups, and would spread their infinities and NaNs."""
+        is_aligned = self.layer.multiplier % self.pitch == 0 and self.inputs % self.depth == 0
+        return self.layer.groups > 1 and not is_aligned and not self.layer.is_integer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProductConfig(pointwise.ProductConfig):
+    box: tuple[int, ...]  # Of each consumer's rows.
+    shared: int  # Taps in a stage: all those of the first axis, or one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(pointwise.Product):
+    """The forward pass, or an input gradient of stride 1. A stage is one panel deep."""
+
+    config: ProductConfig
+
+    producer_registers = 40  # A box has more coordinates than a run of rows.
+    consumer_registers = 232
+
+    @functools.cached_property
+    def cover(self) -> Cover:
+        config = self.config
+        return Cover(as_forward(self.work), config.box, config.shared, config.depth, config.columns)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int, int]:
+        cover = self.cover
+        return math.prod(cover.extent), math.prod(cover.filter_shape[:2]), cover.filter_shape[2]
+
+    @functools.cached_property
+    def counts(self) -> tuple[int, ...]:
+        return cdiv(math.prod(self.cover.boxes), CONSUMERS), math.prod(self.cover.steps), self.cover.tiles
+
+    @property
+    def parts(self) -> int:
+        return self.config.shared
+
+    @property
+    def left_rows(self) -> int:
+        return math.prod(self.cover.halo)
+
+    @property
+    def filter_is_transposed(self) -> bool:
+        """Only halves may lie along the columns, and only with the swizzle of the left operand."""
+        return not self.is_forward or self.itemsize == 1 or self.config.columns % self.config.depth != 0
+
+    @functools.cached_property
+    def arrays(self) -> Arrays:
+        """The sum of the bare products, `total`, shows whether any of them was not finite."""
+        names = pointwise.arrays(self.work, False, False)
+        return names._replace(totals=names.totals + ("total",) * self.cover.mixes_groups)
+
+    @property
+    def bare(self) -> "Product":
+        """The same sums in float32, without the steps."""
+        return Product(self.work.bare, np.dtype("float32"), self.arch, dataclasses.replace(self.config, buffers=1))
+
+    @property
+    def left_channels(self) -> int:
+        """A stride lays cells side by side, and past one's last channel a step must find zeros, not the next cell."""
+        cover = self.cover
+        return cover.covered if max(cover.layer.stride) > 1 and cover.layer.groups == 1 else cover.aligned_inputs
+
+    @property
+    def registers(self) -> int:
+        """The left operand passes through them only on its way through a prologue."""
+        operands = self.parts * self.has_prologue - 1
+        return super().registers + operands * self.config.rows * self.config.depth // 2 // launch.THREADS
+
+    @property
+    def fits(self) -> bool:
+        return self.cover.fits and super().fits and (not self.cover.mixes_groups or self.bare.stages >= 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class FilterGradConfig:
+    box: tuple[int, ...]  # In a stage of the pipeline.
+    shared: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FilterGrad:
+    """A block owns one step of one tile of the forward pass's filter."""
+
+    spec: ConvSpec
+    arch: Arch
+    config: FilterGradConfig
+
+    @functools.cached_property
+    def cover(self) -> Cover:
+        return Cover(self.spec, self.config.box, self.config.shared, PANEL, PANEL)
+
+    @property
+    def owners(self) -> int:
+        return math.prod(self.cover.steps) * self.cover.tiles
+
+    @property
+    def lanes(self) -> int:
+        """The blocks that take turns at the boxes of one part of the filter. Each writes its share of the sum."""
+        return min(max(self.arch.cores * FILTER_GRAD_BLOCKS // self.owners, 1), math.prod(self.cover.boxes))
+
+    @property
+    def stage_rows(self) -> int:
+        return math.prod(self.cover.halo) + math.prod(self.cover.box)
+
+    @property
+    def stages(self) -> int:
+        return pointwise.stages(self.arch.smem_bytes // FILTER_GRAD_BLOCKS, 2 * PANEL * self.stage_rows)
+
+    @property
+    def fits(self) -> bool:
+        return self.cover.fits and self.stages >= 2 and self.config.shared <= _MOST_SUMS
