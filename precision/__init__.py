@@ -12,6 +12,7 @@ from precision.check.verify import verify
 from precision.loss_scale import LossScale
 from precision.monitor import HeadroomWarning, Health, Monitor, StalledError
 from precision.policy import Policy
+from precision.quantize.quantize_model import quantize_model
 from precision.training import skip_nonfinite, value_and_grad
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "autocast",
     "explain",
     "full_precision",
+    "quantize_model",
     "search",
     "skip_nonfinite",
     "value_and_grad",

@@ -54,7 +54,7 @@ def quantized_conv(
         where int32 holds them, and else added in float32.
       residual: `Quantized` or float, of the output's shape.
       activation: as in `fused_conv`; it sees real values.
-      out_scale: the result's scale.
+      out_scale: the result's scale: a number, or (out,).
       out_zero_point: the result's zero point.
       **keywords: as in `conv`. With `out_scale`, `out_dtype` is `x`'s by default. Without, it is a float dtype, or
         int32 at the scale `x.scale * w.scale`: a coarser one if a float bias, the residual or the activation would not
@@ -127,9 +127,11 @@ class QuantizedLayer:
         with jax.named_scope(FULL_PRECISION_SCOPE):
             scale = self.x.scale.reshape(()) * _placed(call, role, self.w.scale)
             bias = None if self.bias is None else _bias(call, role, self.bias, scale, self.w)
-            return self._output(*_sums(call, pass_name, self.x, self.w), scale, bias)
+            return self._output(call, role, *_sums(call, pass_name, self.x, self.w), scale, bias)
 
-    def _output(self, sums: jax.Array, unbounded: jax.Array, scale: Any, bias: "_Bias | None") -> Any:
+    def _output(
+        self, call: ConvCall, role: Role, sums: jax.Array, unbounded: jax.Array, scale: Any, bias: "_Bias | None"
+    ) -> Any:
         dtype = None if self.out_dtype is None else arguments.dtype("out_dtype", self.out_dtype)
         is_float = dtype is not None and not arguments.is_integer(dtype)
         if self.out_scale is None and not is_float and dtype not in (None, jnp.int32):
@@ -159,9 +161,10 @@ class QuantizedLayer:
         dtype = quantized_dtype("out_dtype", self.x.dtype if dtype is None else dtype)
         out_scale = checked_scale("out_scale", self.out_scale)
         out_zero_point = checked_zero_point("out_zero_point", self.out_zero_point, dtype)
-        if out_scale.size != 1 or out_zero_point.size != 1:
-            raise ValueError("out_scale and out_zero_point must be scalars; only w may have one for each channel")
-        return quantize(real, out_scale.reshape(()), out_zero_point.reshape(()), dtype)
+        if out_zero_point.size != 1:
+            raise ValueError(f"out_zero_point has shape {out_zero_point.shape}, but all channels share one number")
+        out_scale = out_scale.reshape(()) if out_scale.size == 1 else call.place(role, "out_scale", out_scale)
+        return quantize(real, out_scale, out_zero_point.reshape(()), dtype)
 
 
 def _checked(name: str, operand: Operand) -> Quantized:
@@ -233,12 +236,19 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
 
     if spec.is_depthwise and spec.groups > 1:  # Tensor cores are of no use to it.
         sums = centred(jnp.int16)
+    elif _is_known_zero(x_zero):
+        sums = with_centred_w(spec, inner_x)
     else:
         # Multiplied out, the large product stays in int8. Terms may wrap; their total is right if it fits.
-        sums = with_centred_w(spec, inner_x)
-        if not _is_known_zero(x_zero):
-            image = spec.replace(batch=1)
-            sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
+        whole, padded, image = spec, inner_x, spec.replace(batch=1)
+        if pass_name == "forward" and _has_a_thin_border(spec):
+            # Padded with its zero point, x needs one correction for each channel, and not one for each cell.
+            widths = spec.layout.place("x", [(0, 0, 0)] * 2 + [(*edges, 0) for edges in spec.padding])
+            padded, none = lax.pad(inner_x, x_zero.astype(np.int8), widths), ((0, 0),) * spec.rank
+            whole = spec.replace(size=spec.layout.pick("x", padded.shape)[2:], padding=none)
+            image = image.replace(size=spec.taps, padding=none, stride=(1,) * spec.rank, dilation=(1,) * spec.rank)
+        sums = with_centred_w(whole, padded)
+        sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
     products = math.prod(spec.taps) * call.channels(role_in) // spec.groups
     if products * _largest_step(x) * _largest_step(w) <= _INT32.max:
         sums = call.leave(role_out, sums)
@@ -248,6 +258,13 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
     wrapped = jnp.abs(estimate - sums) > 2.0**31
     limit = jnp.where(estimate > 0, np.int32(_INT32.max), np.int32(_INT32.min))
     return jnp.where(wrapped, limit, sums), jnp.where(wrapped, estimate, sums.astype(jnp.float32))
+
+
+def _has_a_thin_border(spec: ConvSpec) -> bool:
+    """Whether the padding is cheap to write out."""
+    if spec.replace(batch=1).is_symbolic:
+        return False
+    return all(0 <= edge <= n for n, edges in zip(spec.size, spec.padding) for edge in edges)
 
 
 def _as_int8(operand: Quantized) -> tuple[jax.Array, Any]:

@@ -1,0 +1,1 @@
+"""`quantize_model`: calibration, and the int8 pass."""

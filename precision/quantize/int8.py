@@ -1,0 +1,111 @@
+"""The int8 pass: each chosen layer becomes one `quantized_conv` call, and int8 values pass from one to the next."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jconv
+from jconv.ir.interpreter import Interpreter
+from jconv.ir.program import Op, Value
+from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.spec import ConvSpec
+from precision.quantize import flow
+from precision.quantize.calibration import Calibrated, Grid
+from precision.quantize.flow import Coding
+from precision.quantize.layers import Layer, Read, along
+from precision.quantize.network import Network
+
+Plan = Mapping[int, Calibrated]
+"""The layers that run in int8, by number."""
+
+
+def run(network: Network, plan: Plan, args: Sequence[Any]) -> list[Any]:
+    """The network's outputs. Weights are quantized in the program, for `freeze` to do that once."""
+    interpreter = _Int8(held(network, plan))
+    computes = {number: functools.partial(interpreter.layer, network.layers[number], plan[number]) for number in plan}
+    return interpreter.run(network.with_layers(computes), args)
+
+
+def held(network: Network, plan: Plan) -> dict[Value, Coding]:
+    """The values that are int8 arrays under `plan`."""
+    layers = {network.layers[number]: calibrated for number, calibrated in plan.items()}
+    pairs = (pair for layer, each in layers.items() for pair in ((layer.x, each.x), (layer.residual, each.residual)))
+    return flow.held(network.graph, layers, {read: grid.coding(read) for read, grid in pairs if read and grid})
+
+
+def quantized_weights(
+    spec: ConvSpec, w: jax.Array, bias: jax.Array, calibrated: Calibrated
+) -> tuple[jconv.Quantized, jax.Array]:
+    """The filter for an input that is counted in steps of its grid, and a bias that undoes its rounding's mean effect."""
+    scale, out_axis = calibrated.x.scale, spec.layout.w[0]
+    w = w * _by_input(spec, scale)
+    rounded = jconv.quantize(w, axis=out_axis)
+    drift = (rounded.dequantize() - w) * _by_input(spec, calibrated.mean / scale)
+    return jconv.Quantized(rounded.values, rounded.scale), bias - drift.sum(spec.layout.w[1:])
+
+
+def on_grid(array: jax.Array, grid: Grid, axis: int | None) -> jconv.Quantized:
+    return jconv.quantize(array, along(grid.scale, axis, array.ndim), grid.zero_point)
+
+
+def _by_input(spec: ConvSpec, vector: np.ndarray) -> Any:
+    """A number for each input channel, to broadcast against the filter."""
+    if not vector.ndim:
+        return vector
+    rows = jnp.repeat(vector.reshape(spec.groups, -1), spec.multiplier if spec.groups > 1 else 1, 0)
+    return jnp.expand_dims(rows, range(2, spec.rank + 2)).transpose(spec.layout.place("w", range(spec.rank + 2)))
+
+
+class _Int8(Interpreter):
+    """A `held` value is a plain int8 array."""
+
+    def __init__(self, held: Mapping[Value, Coding]) -> None:
+        self._held = held
+        self._rounded: dict[tuple[Value, Grid], jax.Array] = {}  # Float values that several layers may read.
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name not in flow.MOVES or op.outputs[0] not in self._held:
+            return op.bind(args)
+        if op.name == "convert_element_type":
+            return args
+        coding = flow.before(op, self._held[op.outputs[0]])
+        assert coding
+        moved = [arg if v in self._held else on_grid(arg, *coding).values for v, arg in zip(flow.moved(op), args)]
+        return op.bind([*moved, np.int8(coding.grid.zero_point)] if op.name == "pad" else [*moved, *args[len(moved) :]])
+
+    def layer(self, layer: Layer, calibrated: Calibrated, arrays: Mapping[Value, Any]) -> list[jax.Array]:
+        x = jconv.Quantized(self._input(layer.x, calibrated.x, arrays), 1.0, calibrated.x.zero_point)
+        with jax.named_scope(FULL_PRECISION_SCOPE):
+            w, bias = quantized_weights(layer.spec, *layer.folded(arrays), calibrated)
+        out, result = self._held.get(layer.result), layer.result.aval
+        y = jconv.quantized_conv(
+            x,
+            w,
+            bias,
+            residual=layer.residual and self._residual(layer.residual, arrays),
+            activation=layer.activation,
+            **dict(out_scale=out.grid.scale, out_zero_point=out.grid.zero_point)
+            if out
+            else {"out_dtype": result.dtype},
+            **layer.keywords,
+        )
+        return [(y.values if out else y).reshape(result.shape)]
+
+    def _input(self, read: Read, grid: Grid, arrays: Mapping[Value, Any]) -> jax.Array:
+        x = jnp.reshape(arrays[read.value], read.shape)
+        if read.value in self._held:
+            return x
+        if (read.value, grid) not in self._rounded:
+            self._rounded[read.value, grid] = on_grid(x, grid, read.channel_axis).values
+        return self._rounded[read.value, grid].reshape(read.shape)
+
+    def _residual(self, read: Read, arrays: Mapping[Value, Any]) -> jax.Array | jconv.Quantized:
+        residual = jnp.reshape(arrays[read.value], read.shape)
+        if read.value not in self._held:
+            return residual
+        grid = self._held[read.value].grid
+        return jconv.Quantized(residual, along(grid.scale, read.channel_axis, residual.ndim), grid.zero_point)

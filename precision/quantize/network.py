@@ -1,0 +1,107 @@
+"""A model's program for one kind of batch, with its weights told apart and its products numbered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jconv.ir import call_primitives, tracing
+from jconv.ir.calls import Call
+from jconv.ir.program import Op, Program, Value
+from jconv.transforms.freeze.constants import Constants, substituted
+from jconv.transforms.freeze.flatten import Flattener
+from jconv.transforms.fusion import steps
+from jconv.transforms.fusion.graph import Dtypes, Fused, Graph
+from jconv.transforms.products import PRODUCTS
+from jconv.transforms.unfuse import unfused
+from precision.quantize import layers
+from precision.quantize.layers import Layer
+
+
+class Network:
+    """The program of `f(batch)`. It takes the call's arrays, and then `closed_over`.
+
+    A product has the same number for every kind of batch, and all that calibration finds is filed under that.
+    """
+
+    def __init__(self, program: Program, call: Call) -> None:
+        program = _Inliner().rewrite(unfused(program))
+        read = (value for op in program.ops for value in op.inputs)
+        # As constants, they would be compiled into each program that measures the model.
+        lifted = {value: Value(value.aval) for value in read if value.constant is not None and value.aval.size > 1}
+        self.closed_over = [value.constant for value in lifted]
+        self.program = substituted(Program([*program.inputs, *lifted], program.ops, program.outputs), lifted)
+        self.graph, self.paths = Graph(self.program, Dtypes()), [leaf.path for leaf in call.leaves()]
+        self.batch = [value for value, leaf in zip(program.inputs, call.leaves()) if leaf.position == 0]
+        fixed = dict.fromkeys(value for value in self.program.inputs if value not in self.batch)
+        # A constant may be a tracer here, while the function is being frozen.
+        fixed |= dict.fromkeys(value for op in self.program.ops for value in op.inputs if value.constant is not None)
+        self.weights = Constants(self.program, fixed).values
+        self.products = [op for op in self.program.walk() if _is_a_float_product(op) and not self._is_fixed(op)]
+        found = dict(enumerate(layers.find(self.graph, self.products, self.weights)))
+        self.layers = {number: layer for number, layer in found.items() if isinstance(layer, Layer)}
+        self.reasons = {number: reason for number, reason in found.items() if isinstance(reason, str)}
+
+    @property
+    def outline(self) -> dict[int, Any]:
+        """What two networks must share for one's calibration to serve the other."""
+        return {number: (layer.spec.w_shape, layer.spec.groups) for number, layer in self.layers.items()}
+
+    def with_layers(self, computes: Mapping[int, Callable[[dict[Value, Any]], Sequence[Any]]]) -> Program:
+        """The program with one op for each of these layers and its steps. That runs where the last of them did."""
+        replaced: dict[Op, list[Op]] = {}
+        for number, compute in computes.items():
+            layer, product = self.layers[number], self.products[number]
+            replaced.update((op, []) for op in (*layer.ops, *steps.ops_of(layer.steps)))
+            whole = Fused(product.eqn, layer.operands, product.parent, outputs=[layer.result], compute=compute)
+            replaced[self.graph.producers[layer.result]] = [whole]
+        ops = [new for op in self.program.ops for new in replaced.get(op, [op])]
+        return Program(self.program.inputs, ops, self.program.outputs)
+
+    def _is_fixed(self, op: Op) -> bool:
+        return self.weights.issuperset(op.outputs)
+
+
+class Model:
+    """`f`, traced in float32 once for each kind of batch."""
+
+    def __init__(self, f: Callable[[Any], Any]) -> None:
+        self.f, self.suspension = f, tracing.Suspension()
+        self._networks: dict[Any, Network] = {}
+
+    def trace(self, batch: Any) -> tracing.Traced:
+        with tracing.suspended(self.suspension):
+            return tracing.trace(self.f, [batch])
+
+    def on(self, batch: Any) -> tuple[Network, list[Any]]:
+        """The network for `batch`, and its program's arguments."""
+        call = Call(self.f, [batch], {})
+        kind = None if call.skeleton.unhashable else call.skeleton, *((a.shape, a.dtype) for a in call.arrays)
+        if kind not in self._networks:
+            self._networks[kind] = network = Network(self.trace(batch).program, call)
+            check_alike(network, next(iter(self._networks.values())).outline)
+        return self._networks[kind], [*call.arrays, *self._networks[kind].closed_over]
+
+
+def check_alike(network: Network, outline: Mapping[int, Any]) -> None:
+    if network.outline != outline:
+        shapes = ", ".join(str(value.aval.shape) for value in network.batch)
+        raise ValueError(
+            f"f has other layers for a batch of shape {shapes} than for the first one that it was calibrated on; "
+            "call quantize_model for each such kind of batch"
+        )
+
+
+def _is_a_float_product(op: Op) -> bool:
+    return op.name in PRODUCTS and jnp.issubdtype(op.outputs[0].dtype, jnp.floating)
+
+
+class _Inliner(Flattener):
+    """Inference has no use for a custom derivative, so the layers inside one are brought out."""
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name in call_primitives.WITH_RULES and any(inner.name in PRODUCTS for inner in op.walk()):
+            return self.run(op.bodies[0].program, args)
+        return super().apply(op, args)
