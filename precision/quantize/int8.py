@@ -40,7 +40,7 @@ def held(network: Network, plan: Plan) -> dict[Value, Coding]:
 def quantized_weights(
     spec: ConvSpec, w: jax.Array, bias: jax.Array, calibrated: Calibrated
 ) -> tuple[jconv.Quantized, jax.Array]:
-    """The filter for an input that is counted in steps of its grid, and a bias that undoes its rounding's mean effect."""
+    """The filter for an input in steps of its grid, and a bias that undoes the mean effect of rounding that filter."""
     scale, out_axis = calibrated.x.scale, spec.layout.w[0]
     w = w * _by_input(spec, scale)
     rounded = jconv.quantize(w, axis=out_axis)
@@ -50,6 +50,11 @@ def quantized_weights(
 
 def on_grid(array: jax.Array, grid: Grid, axis: int | None) -> jconv.Quantized:
     return jconv.quantize(array, along(grid.scale, axis, array.ndim), grid.zero_point)
+
+
+def _algorithm(spec: ConvSpec) -> str | None:
+    """A CPU would get XLA's integer convolution, which takes 5 to 25 times as long on a ResNet's layers."""
+    return "matmul" if jax.default_backend() == "cpu" and not spec.replace(batch=1).is_symbolic else None
 
 
 def _by_input(spec: ConvSpec, vector: np.ndarray) -> Any:
@@ -91,6 +96,7 @@ class _Int8(Interpreter):
             **dict(out_scale=out.grid.scale, out_zero_point=out.grid.zero_point)
             if out
             else {"out_dtype": result.dtype},
+            algorithm=_algorithm(layer.spec),
             **layer.keywords,
         )
         return [(y.values if out else y).reshape(result.shape)]

@@ -79,7 +79,8 @@ class Layer:
     def residual(self) -> Read | None:
         for step in self.steps:
             if step.kind == "residual":
-                return Read(*step.ops, *steps.operands_of([step]), self.spec, "y")
+                (op,), (value,) = step.ops, steps.operands_of([step])
+                return Read(op, value, self.spec, "y")
         return None
 
     @property

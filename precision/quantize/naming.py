@@ -28,7 +28,7 @@ def names(network: Network) -> list[str]:
 
 def kept(network: Network, keep: Iterable[str]) -> dict[int, str]:
     """The products that a name or a pin in `keep` matches, each with that."""
-    known, pins, found = names(network), Pins(network.program, network.paths), {}
+    known, pins, found = names(network), Pins(network.program, network.paths), dict[int, str]()
     for pin in keep:
         ops = {network.products[known.index(pin)]} if pin in known else set(pins.matches(pin))
         numbers = [number for number, op in enumerate(network.products) if op in ops]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,7 +67,7 @@ def _switched(network: Network, calibrated: Plan, half: np.dtype, modes: jax.Arr
     def compute(number: int, arrays: Mapping[Value, Any]) -> list[jax.Array]:
         layer, grids, mode = network.layers[number], calibrated[number], modes[number]
         read = lambda each: jnp.reshape(arrays[each.value], each.shape).astype(jnp.float32)
-        operands = [
+        operands: list[Callable[..., Any]] = [
             lambda *operands: operands,
             lambda x, w, bias: (round_to(x, half), round_to(w, half), bias),
             functools.partial(_as_in_int8, layer.x, grids),

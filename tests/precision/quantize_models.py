@@ -1,4 +1,4 @@
-"""Small unchanged models in inference mode. Each entry of `MODELS` makes a function of one batch, and a batch's shape."""
+"""Small unchanged models in inference mode. Each of `MODELS` makes a function of a batch, and an example's shape."""
 
 import functools
 
