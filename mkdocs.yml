@@ -19,6 +19,7 @@ nav:
       - portable.md
   - Running it:
       - devices.md
+      - quantization.md
       - shipping.md
       - performance.md
   - Reference:

@@ -28,6 +28,8 @@ RESULTS = {
     "jconv.tune(...)[i].trials[j]": "jconv.reports.tune:Trial",
     "precision.explain(...)[i]": "precision.cast.explain:Row",
     "precision.verify(...).leaves[i]": "precision.check.comparing:Leaf",
+    "precision.quantize_model(...).report": "precision.quantize.report:QuantizationReport",
+    "precision.quantize_model(...).report.layers[i]": "precision.quantize.report:LayerReport",
 }
 # These are exported for annotations and isinstance. Only `verify` builds them, so their constructors may change.
 _NEVER_BUILT = ("precision.Fault", "precision.Report")

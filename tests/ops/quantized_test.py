@@ -169,6 +169,17 @@ class QuantizedConvTest(checks.VariantTestCase):
         self.assertEqual((y.dtype, y.zero_point), (jnp.int32, 0))
         self.assert_values(y.values, testing.conv(steps(x), steps(w), np.rint(bias / y.scale).ravel(), **keywords))
 
+    @parameterized.parameters(None, "NCHW")
+    def test_an_out_scale_for_each_channel(self, layout):
+        x, w = random_quantized((2, 5, 6, 4), "int8", 0.3, -128), random_quantized((3, 2, 4, 8), "int8", 0.1, seed=1)
+        scales, windows = np.geomspace(9, 90, 8, dtype="float32"), dict(stride=2, dilation=(1, 3), padding=((2, 1), 1))
+        layer = lambda: jconv.quantized_conv(
+            to_layout(layout, x), to_layout(layout, w, OIHW), out_scale=scales, layout=layout, **windows
+        )
+        want = real(testing.conv(steps(x), steps(w), **windows | {"padding": ((2, 1), (1, 1))}), x, w)
+        self.assert_values(channels_last(layout, y := jax.jit(layer)()), requantized(want, scales))
+        self.assertEqual(y.scale.shape[1 if layout else -1], 8)
+
     def test_a_float_result_has_gradients_by_the_scales(self):
         x, w = random_quantized((1, 5, 2), "int8", 0.5), random_quantized((2, 2, 3), "int8", 0.25)
         layer = lambda scale: jconv.quantized_conv(x._replace(scale=scale), w, out_dtype="float32").sum()
@@ -299,7 +310,8 @@ class QuantizedConvTest(checks.VariantTestCase):
         (lambda x, w: dict(bias=jconv.Quantized(np.ones(3, "int32"), 0.5)), r"bias has scale 0.5.* = 0.125"),
         (lambda x, w: dict(bias=jconv.Quantized(np.ones(3, "int32"), 0.125, 1)), "zero point of 0"),
         (lambda x, w: dict(out_scale=0), "out_scale must be positive"),
-        (lambda x, w: dict(out_scale=np.ones(3)), "must be scalars"),
+        (lambda x, w: dict(out_scale=np.ones(2)), r"out_scale has shape \(2,\).* 3 channels"),
+        (lambda x, w: dict(out_scale=1, out_zero_point=np.ones(3)), "all channels share one number"),
         (lambda x, w: dict(out_dtype="int8"), "needs an out_scale"),
         (lambda x, w: dict(out_zero_point=3), "without out_scale"),
         (lambda x, w: dict(out_scale=1, out_dtype="float32"), "only one of them"),

@@ -76,7 +76,7 @@ def equinox():
         layers += [eqx.nn.Conv2d(32, 16, 1, key=key), eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(64, 32, key=key)]
         return eqx.nn.Sequential([*layers, eqx.nn.Lambda(jnp.tanh), eqx.nn.Linear(32, 16, key=key)])
 
-    return jax.vmap(drawn(eqx.filter_eval_shape(make, jax.random.key(0)))), (16, 4, 4)
+    return eqx.filter_vmap(drawn(eqx.filter_eval_shape(make, jax.random.key(0)))), (16, 4, 4)
 
 
 def block(w, x, layout="NCHW"):

@@ -129,6 +129,11 @@ class PagesTest(parameterized.TestCase):
         self.assertIn("there are steps after the activation", self.printed.getvalue())
         jconv.testing.assert_close(page["y"], page["block"](page["params"], page["x"]), rtol=2e-3)
 
+    def test_quantization(self):
+        page = self.run_page("quantization")
+        self.assertRegex(self.printed.getvalue(), r"(?s)^1 of 3 layers are in int8.*body +int8")
+        jconv.testing.assert_close(page["y"], page["network"](page["weights"], page["x"]), rtol=2e-2)
+
     def test_algorithms(self):
         self.run_page("algorithms")
         self.assertIn("pallas_rows", self.printed.getvalue())
