@@ -236,19 +236,20 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
 
     if spec.is_depthwise and spec.groups > 1:  # Tensor cores are of no use to it.
         sums = centred(jnp.int16)
-    elif _is_known_zero(x_zero):
-        sums = with_centred_w(spec, inner_x)
+    elif pass_name == "forward" and not _is_known_zero(x_zero) and _has_a_thin_border(spec):
+        # Padded with its zero point, x needs one correction for each channel, where `freeze` would store an image.
+        widths = spec.layout.place("x", [(0, 0, 0)] * 2 + [(*edges, 0) for edges in spec.padding])
+        padded = lax.pad(inner_x, x_zero.astype(np.int8), widths)
+        sums = with_centred_w(
+            spec.replace(size=spec.layout.pick("x", padded.shape)[2:], padding=((0, 0),) * spec.rank), padded
+        )
+        sums -= x_zero * _filter_sums(spec, inner_w, per_output)
     else:
         # Multiplied out, the large product stays in int8. Terms may wrap; their total is right if it fits.
-        whole, padded, image = spec, inner_x, spec.replace(batch=1)
-        if pass_name == "forward" and _has_a_thin_border(spec):
-            # Padded with its zero point, x needs one correction for each channel, and not one for each cell.
-            widths = spec.layout.place("x", [(0, 0, 0)] * 2 + [(*edges, 0) for edges in spec.padding])
-            padded, none = lax.pad(inner_x, x_zero.astype(np.int8), widths), ((0, 0),) * spec.rank
-            whole = spec.replace(size=spec.layout.pick("x", padded.shape)[2:], padding=none)
-            image = image.replace(size=spec.taps, padding=none, stride=(1,) * spec.rank, dilation=(1,) * spec.rank)
-        sums = with_centred_w(whole, padded)
-        sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
+        sums = with_centred_w(spec, inner_x)
+        if not _is_known_zero(x_zero):
+            image = spec.replace(batch=1)
+            sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
     products = math.prod(spec.taps) * call.channels(role_in) // spec.groups
     if products * _largest_step(x) * _largest_step(w) <= _INT32.max:
         sums = call.leave(role_out, sums)
@@ -264,7 +265,16 @@ def _has_a_thin_border(spec: ConvSpec) -> bool:
     """Whether the padding is cheap to write out."""
     if spec.replace(batch=1).is_symbolic:
         return False
-    return all(0 <= edge <= n for n, edges in zip(spec.size, spec.padding) for edge in edges)
+    return all(0 <= edge <= max(n, k) for n, k, edges in zip(spec.size, spec.taps, spec.padding) for edge in edges)
+
+
+def _filter_sums(spec: ConvSpec, w: jax.Array, zero_point: Any) -> jax.Array:
+    """Each filter's sum of `w - zero_point`, to broadcast against `y`. Each sample may have filters of its own."""
+    ndim = spec.rank + 2
+    sums = w.sum([axis - ndim for axis in spec.layout.w[1:]], jnp.int32)
+    sums -= zero_point * (math.prod(spec.taps) * (spec.in_channels // spec.groups))
+    sums = jnp.expand_dims(jnp.atleast_2d(sums), range(2, ndim))
+    return sums.transpose(spec.layout.place("y", range(ndim)))
 
 
 def _as_int8(operand: Quantized) -> tuple[jax.Array, Any]:

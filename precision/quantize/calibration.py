@@ -18,6 +18,7 @@ from precision.quantize.network import Network
 _WILD_EXAMPLE, _WILD_VALUE = 4, 16
 _SAMPLED = 2048  # Values of each example, for that percentile.
 _MOST_EXAMPLES = 256  # Of one batch. Beyond that, neighbours count as one.
+_LOUD = 2  # Times the upper quartile of the channels' peaks. Smaller differences may be chance.
 _FEWEST_FOR_A_CHANNEL = 256  # Values, to give it a scale of its own.
 
 
@@ -114,7 +115,8 @@ def _grid(seen: Sequence[Seen], keeps_channels: bool) -> Grid | None:
         return None
     # A channel's scale goes into the next filter, whose rounding then suffers instead. The root shares the harm out
     # (Xiao et al., "SmoothQuant", 2023). Only loud channels stand apart: a quiet one may be loud on other data.
-    spread = np.sqrt(np.maximum(peaks, np.quantile(np.extract(peaks > 0, peaks), 0.75)))
+    usual = np.quantile(np.extract(peaks > 0, peaks), 0.75)
+    spread = np.sqrt(np.maximum(peaks, usual)) if peaks.max() > _LOUD * usual else np.ones(())
     low, high = (low / spread).min(), (high / spread).max()
     step = (high - low) / 255
     return Grid(np.asarray(np.maximum(step * spread, np.finfo(np.float32).tiny), np.float32), round(-low / step) - 128)

@@ -82,9 +82,13 @@ def check_does_not_train(network: Network) -> None:
 def _batch_statistics(program: Program, sizes: set[int], weights: set[Value]) -> Op | None:
     """The root of a variance that was summed from activations, over the batch and all else but the channels."""
     activations = set(_reached(program, [op for op in program.ops if op.name in PRODUCTS], lambda _: True))
+    # `vmap` of `w @ x` puts the batch second, and a square array does not show which of its axes that is.
+    may_be_second = any(op.name == "dot_general" and op.inputs[0] in weights for op in program.ops)
     for op in (op for op in program.ops if op.name == "reduce_sum" and op in activations):
         (x,), (sums,) = op.inputs, op.outputs
-        if sums not in weights and 0 in op.params["axes"] and x.aval.shape[0] in sizes and sums.aval.ndim == 1:
+        if sums in weights or sums.aval.ndim != 1 or (may_be_second and sums.aval.size in sizes):
+            continue
+        if 0 in op.params["axes"] and x.aval.shape[0] in sizes:
             # A mean and a mean square may be stacked.
             is_small = lambda op, most=2 * sums.aval.size: all(value.aval.size <= most for value in op.outputs)
             for root in (op for op in _reached(program, [op], is_small) if op.name in ("sqrt", "rsqrt")):

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jconv.ir import call_primitives, tracing
+from jconv.ir import call_primitives
 from jconv.ir.calls import Call
 from jconv.ir.program import Op, Program, Value
 from jconv.transforms.freeze.constants import Constants, substituted
@@ -49,6 +49,14 @@ class Network:
         """What two networks must share for one's calibration to serve the other."""
         return {number: (layer.spec.w_shape, layer.spec.groups) for number, layer in self.layers.items()}
 
+    def check_has(self, outline: Mapping[int, Any]) -> None:
+        if self.outline != outline:
+            shapes = ", ".join(str(value.aval.shape) for value in self.batch)
+            raise ValueError(
+                f"f has other layers for a batch of shape {shapes} than for the first one that it was calibrated on; "
+                "call quantize_model for each such kind of batch"
+            )
+
     def with_layers(self, computes: Mapping[int, Callable[[dict[Value, Any]], Sequence[Any]]]) -> Program:
         """The program with one op for each of these layers and its steps. That runs where the last of them did."""
         replaced: dict[Op, list[Op]] = {}
@@ -62,36 +70,6 @@ class Network:
 
     def _is_fixed(self, op: Op) -> bool:
         return self.weights.issuperset(op.outputs)
-
-
-class Model:
-    """`f`, traced in float32 once for each kind of batch."""
-
-    def __init__(self, f: Callable[[Any], Any]) -> None:
-        self.f, self.suspension = f, tracing.Suspension()
-        self._networks: dict[Any, Network] = {}
-
-    def trace(self, batch: Any) -> tracing.Traced:
-        with tracing.suspended(self.suspension):
-            return tracing.trace(self.f, [batch])
-
-    def on(self, batch: Any) -> tuple[Network, list[Any]]:
-        """The network for `batch`, and its program's arguments."""
-        call = Call(self.f, [batch], {})
-        kind = None if call.skeleton.unhashable else call.skeleton, *((a.shape, a.dtype) for a in call.arrays)
-        if kind not in self._networks:
-            self._networks[kind] = network = Network(self.trace(batch).program, call)
-            check_alike(network, next(iter(self._networks.values())).outline)
-        return self._networks[kind], [*call.arrays, *self._networks[kind].closed_over]
-
-
-def check_alike(network: Network, outline: Mapping[int, Any]) -> None:
-    if network.outline != outline:
-        shapes = ", ".join(str(value.aval.shape) for value in network.batch)
-        raise ValueError(
-            f"f has other layers for a batch of shape {shapes} than for the first one that it was calibrated on; "
-            "call quantize_model for each such kind of batch"
-        )
 
 
 def _is_a_float_product(op: Op) -> bool:

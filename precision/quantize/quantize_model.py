@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-import jconv
 from jconv import errors
-from jconv.ir import calls, source, tracing
-from jconv.ir.program import Op, Program, Value
-from jconv.transforms.freeze.constants import substituted
-from jconv.transforms.products import factors
-from precision.cast.autocast import autocast
-from precision.cast.painting import paint
-from precision.pins import Pins
+from jconv.ir import tracing
 from precision.policy import Policy
-from precision.quantize import calibration, checks, int8, measuring, naming, simulation
-from precision.quantize.int8 import Plan
-from precision.quantize.network import Model, Network, check_alike
-from precision.quantize.report import LayerReport, QuantizationReport
-
-_EXAMPLES_FOR_SHARES = 8  # Each layer's share costs a pass over them.
+from precision.quantize import checks
+from precision.quantize.report import QuantizationReport
+from precision.quantize.study import Study
 
 
 def quantize_model(
@@ -61,7 +47,7 @@ def quantize_model(
     if max_error is not None and not (isinstance(max_error, numbers.Real | jax.Array) and max_error > 0):
         raise ValueError(f"max_error must be a positive number, such as 0.02 for 2%, but is {max_error!r}")
     keep = Policy(keep=keep).keep
-    study = _Study(f, checks.checked_batches(batches), keep)
+    study = Study(f, checks.checked_batches(batches), keep)
     plan = study.plan if max_error is None else study.plan_within(max_error)
     frozen, error = study.build(plan)
     if math.isinf(error):
@@ -83,126 +69,3 @@ class Int8Model:
 
     def __call__(self, batch: Any) -> Any:
         return self._frozen(batch)
-
-
-class _Study:
-    """A model that has been run on its batches. `plan` has every layer that may be in int8."""
-
-    def __init__(self, f: Callable[[Any], Any], batches: Sequence[Any], keep: Sequence[str]) -> None:
-        self._f, self._batches, model = f, batches, Model(f)
-        with checks.reading_flax_errors():
-            checks.check_writes_no_state(model.trace(batches[0]))
-        self._calls = [model.on(batch) for batch in batches]
-        self._network = network = self._calls[0][0]
-        checks.check_does_not_train(network)
-        kept = naming.kept(network, keep)
-        self.policy: Policy = next(iter(model.suspension.settings), Policy())
-        self._dtypes, held = _without_int8(*self._calls[0], self.policy)
-        self._in_half = [number for number, dtype in enumerate(self._dtypes) if dtype == self.policy.dtype]
-
-        self._simulation = simulation.Simulation(self.policy.dtype)
-        self._references, seen = zip(*(self._simulation.observe(*call) for call in self._calls))
-        _check_finite(self._references, seen)
-        calibrated = calibration.calibrate(network, seen)
-        self.calibrated = {number: each for number, each in calibrated.items() if number not in held}
-        self.plan = {number: each for number, each in self.calibrated.items() if number not in kept}
-        self._reasons = dict.fromkeys(network.layers.keys() - calibrated, "its input was zero in every batch")
-        self._reasons |= {number: f"kept by {pin}" for number, pin in kept.items()} | network.reasons | held
-        self._built: dict[frozenset[int], tuple[Callable[[Any], Any], float]] = {}
-        self._own_error = functools.cache(self._error_of_one)
-
-    def build(self, plan: Plan) -> tuple[Callable[[Any], Any], float]:
-        """The frozen function, and its error on the batches."""
-        if (key := frozenset(plan)) not in self._built:
-            quantized = _Quantized(self._f, plan, self._network.outline)
-            frozen = jconv.freeze(autocast(quantized, self.policy), self._batches[0])
-            outputs = (filter(calls.is_array, jax.tree.leaves(frozen(batch))) for batch in self._batches)
-            self._built[key] = frozen, measuring.output_error(map(list, outputs), self._references)
-        return self._built[key]
-
-    def plan_within(self, max_error: float) -> Plan:
-        """The simulation guesses how many of the worst layers must go, and real programs settle it."""
-        errors = self._own_errors(self.plan)
-        order = sorted(self.plan, key=lambda number: -errors[number])
-        without = lambda count: {number: self.plan[number] for number in sorted(order[count:])}
-        simulated = lambda count: self._simulated(self._modes(without(count)), len(self._calls)) <= max_error
-        guess = bisect.bisect_left(range(len(order)), True, key=simulated)
-        count = measuring.least(lambda count: self.build(without(count))[1] <= max_error, guess, len(order))
-        if count is None:
-            raise ValueError(
-                f"max_error={max_error:g} is out of reach: with no layer in int8, {self.policy.dtype.name} alone "
-                f"gives an error of {self.build({})[1]:.1e}; raise max_error"
-            )
-        return without(count)
-
-    def layer_reports(self, plan: Plan) -> tuple[LayerReport, ...]:
-        squares = np.square(np.minimum(self._own_errors(plan), np.finfo(np.float32).max))
-        shares = squares / squares.sum() if squares.any() else np.full_like(squares, 1) / len(squares)
-        return tuple(
-            LayerReport(
-                name,
-                source.shorten(op.source),
-                np.dtype(np.int8) if number in plan else self._dtypes[number],
-                float(shares[number]),
-                "" if number in plan else self._reasons.get(number, "kept to meet max_error"),
-            )
-            for number, (name, op) in enumerate(zip(naming.names(self._network), self._network.products))
-        )
-
-    def _modes(self, plan: Plan) -> np.ndarray:
-        return simulation.modes(self._network, plan, self._in_half)
-
-    def _own_errors(self, plan: Plan) -> list[float]:
-        return [self._own_error(number, mode) for number, mode in enumerate(self._modes(plan))]
-
-    def _error_of_one(self, number: int, mode: int) -> float:
-        """With only this product rounded, on the first few examples."""
-        examples = np.cumsum([max(math.prod(v.aval.shape[:1]) for v in network.batch) for network, _ in self._calls])
-        modes = mode * (np.arange(len(self._dtypes)) == number)
-        return self._simulated(modes, bisect.bisect_left(examples, _EXAMPLES_FOR_SHARES) + 1)
-
-    def _simulated(self, modes: np.ndarray, count: int) -> float:
-        outputs = (self._simulation.run(network, self.calibrated, modes, args) for network, args in self._calls[:count])
-        return measuring.output_error(outputs, self._references[:count])
-
-
-class _Quantized:
-    """`f` under the int8 pass. Any `autocast` inside it is switched off, as it was for calibration."""
-
-    def __init__(self, f: Callable[[Any], Any], plan: Plan, outline: Mapping[int, Any]) -> None:
-        def run(program: Program, arrays: Sequence[Any], call: calls.Call) -> list[Any]:
-            network = Network(program, call)
-            check_alike(network, outline)
-            return int8.run(network, plan, [*arrays, *network.closed_over])
-
-        self.__name__, self._rewritten = tracing.name_of(f), tracing.rewritten(f, run)
-
-    def __call__(self, batch: Any) -> Any:
-        with tracing.suspended(tracing.Suspension()):
-            return self._rewritten(batch)
-
-
-def _without_int8(network: Network, args: Sequence[Any], policy: Policy) -> tuple[list[np.dtype], dict[int, str]]:
-    """Each product's dtype under `autocast`, and why that holds some in float32. int8 must leave those alone too."""
-    known = {v: Value(v.aval, arg) for v, arg in zip(network.program.inputs, args) if v not in network.batch}
-    program = substituted(network.program, known)
-    painting = paint(program, policy, Pins(program).kept(policy))
-    choices = {op: painting.choices.get(twin) for op, twin in zip(network.program.walk(), program.walk())}
-    dtypes, reasons = [], {}
-    for number, op in enumerate(network.products):
-        choice = choices[op]
-        dtypes.append(policy.dtype if choice and choice.half else _own_dtype(op))
-        if dtypes[-1] == jnp.float32:
-            reasons[number] = choice.reason if choice else "held in float32"
-    return dtypes, reasons
-
-
-def _own_dtype(op: Op) -> np.dtype:
-    return op.params["spec"].compute_dtype if "spec" in op.params else jnp.result_type(*(v.dtype for v in factors(op)))
-
-
-def _check_finite(references: Sequence[Sequence[Any]], seen: Sequence[calibration.Observations]) -> None:
-    for index, (outputs, observations) in enumerate(zip(references, seen)):
-        is_finite = all(np.isfinite(array).all() for array in jax.tree.leaves(observations))
-        if not is_finite or any(jnp.issubdtype(y.dtype, jnp.floating) and np.isnan(y).any() for y in outputs):
-            raise ValueError(f"f computes a NaN or an infinity from batch {index}, even in float32; check its weights")

@@ -108,6 +108,13 @@ class BlockTest(parameterized.TestCase):
         self.assertLess(error(self.quantized(x), exact(self.f, x)), ERROR)
 
     @pytest.mark.long
+    def test_a_batch_that_is_split_over_a_mesh(self):
+        mesh = jax.make_mesh((min(jax.device_count(), 2),), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+        with jax.set_mesh(mesh):
+            y = self.quantized(jax.device_put(self.batch, jax.P("data")))
+        self.assertLess(error(y, np.asarray(self.quantized(self.batch))), 1e-3)
+
+    @pytest.mark.long
     def test_pickles(self):
         copy = cloudpickle.loads(cloudpickle.dumps(self.quantized))
         np.testing.assert_array_equal(copy(self.batch), self.quantized(self.batch))
@@ -156,7 +163,7 @@ class ModelsTest(QuantizeTestCase):
         ("gated", lambda h: h * jax.nn.sigmoid(h.mean((1, 2), keepdims=True)), 2),
     )
     def test_between_two_layers(self, between, roundings):
-        gains = np.geomspace(0.3, 3, 16, dtype="float32")  # So that the channels' scales differ.
+        gains = np.float32([4, 2, 3] + [1] * 13)  # So that the channels' scales differ.
         quantized, x = self.check(lambda x: conv(between(jax.nn.silu(conv(x) * gains))), IMAGES.shape[1:])
         self.assertEqual(census(quantized, x)[0], 2)
         if roundings:
@@ -172,7 +179,10 @@ class ModelsTest(QuantizeTestCase):
 
     def test_windows(self):
         keywords = dict(stride=(2, 1), dilation=(1, 2), padding=((2, 0), (-1, 3)), groups=4, flip=True)
-        self.check(lambda x: conv(x * np.geomspace(0.1, 3, 16), normal(0, 3, 2, 4, 24), **keywords), IMAGES.shape[1:])
+        self.check(
+            lambda x: conv(x * np.float32([1, 4] + [1] * 13 + [3]), normal(0, 3, 2, 4, 24), **keywords),
+            IMAGES.shape[1:],
+        )
 
     @parameterized.named_parameters(
         ("subtracted", lambda y, x: 1 - y / 2),
@@ -324,7 +334,7 @@ class ErrorsTest(parameterized.TestCase):
     @pytest.mark.long
     def test_equinox_in_training(self):
         norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(16, "batch", mode="batch")
-        f = jax.vmap(lambda x: norm(W["a"] @ x, state)[0], axis_name="batch")
+        f = jax.vmap(lambda x: norm(conv(x, FILTER[0].T, layout="NCW"), state)[0], axis_name="batch")
         self.assert_in_training("normalises by the batch's own", f, (16, 3))
 
     @pytest.mark.long
@@ -336,6 +346,8 @@ class ErrorsTest(parameterized.TestCase):
     def test_other_norms_are_not_training(self):
         f = lambda x: jax.nn.standardize(jax.nn.standardize(conv(x), (1, 2)), -1)
         self.assertEqual(dtypes(precision.quantize_model(f, [IMAGES[:1]])), ["int8"])
+        by_row = jax.vmap(lambda x: (h := W["a"] @ x) / jnp.sqrt(jnp.mean(h**2)))
+        self.assertEqual(dtypes(precision.quantize_model(by_row, [ROWS[:16]])), ["int8"])
 
     @pytest.mark.long
     def test_float16_overflows(self):
