@@ -20,6 +20,7 @@ _FLAX_ERRORS = {
     "TraceContextError": "it updates its variables",
     "InvalidRngError": "it asks for random numbers",
 }
+_SUMS = ("reduce_sum", "psum", "psum_invariant")  # `vmap` turns a named axis into a number.
 
 
 def checked_batches(batches: Any) -> list[Any]:
@@ -84,8 +85,8 @@ def _batch_statistics(program: Program, sizes: set[int], weights: set[Value]) ->
     activations = set(_reached(program, [op for op in program.ops if op.name in PRODUCTS], lambda _: True))
     # `vmap` of `w @ x` puts the batch second, and a square array does not show which of its axes that is.
     may_be_second = any(op.name == "dot_general" and op.inputs[0] in weights for op in program.ops)
-    for op in (op for op in program.ops if op.name == "reduce_sum" and op in activations):
-        (x,), (sums,) = op.inputs, op.outputs
+    for op in (op for op in program.ops if op.name in _SUMS and op in activations):
+        x, sums = op.inputs[0], op.outputs[0]
         if sums in weights or sums.aval.ndim != 1 or (may_be_second and sums.aval.size in sizes):
             continue
         if 0 in op.params["axes"] and x.aval.shape[0] in sizes:
