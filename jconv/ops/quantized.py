@@ -221,7 +221,7 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
     x_zero, per_output = x_zero.reshape(()), _per_output(call, role_out, "zero_point", w_zero)
     inner_x, inner_w = call.enter(role_in, x_values), call.enter("w", w_values)
 
-    def centred(dtype: DTypeLike) -> jax.Array:
+    def centred(call: ConvCall, dtype: DTypeLike) -> jax.Array:
         """The definition, which needs operands wider than int8."""
         wide_x = inner_x.astype(dtype) - x_zero.astype(dtype)
         wide_w = call.packing.inner("w", w_values.astype(dtype) - w_zero.astype(dtype))
@@ -232,10 +232,10 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
         if _is_known_zero(per_output):
             return sums
         zeros = per_output.reshape(spec.layout.place(role_out, (1, -1, *(1,) * spec.rank)))
-        return sums - zeros * _window_sums(call, pass_name, spec, x)
+        return sums - zeros * _window_sums(_unnamed(call), pass_name, spec, x)
 
     if spec.is_depthwise and spec.groups > 1:  # Tensor cores are of no use to it.
-        sums = centred(jnp.int16)
+        sums = centred(call, jnp.int16)
     elif pass_name == "forward" and not _is_known_zero(x_zero) and _has_a_thin_border(spec):
         # Padded with its zero point, x needs one correction for each channel, where `freeze` would store an image.
         widths = spec.layout.place("x", [(0, 0, 0)] * 2 + [(*edges, 0) for edges in spec.padding])
@@ -255,7 +255,7 @@ def _sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[
         sums = call.leave(role_out, sums)
         return sums, sums.astype(jnp.float32)
     # A sum that wrapped is a multiple of 2**32 away from its float32 estimate.
-    sums, estimate = call.leave(role_out, sums), call.leave(role_out, centred(jnp.float32))
+    sums, estimate = call.leave(role_out, sums), call.leave(role_out, centred(_unnamed(call), jnp.float32))
     wrapped = jnp.abs(estimate - sums) > 2.0**31
     limit = jnp.where(estimate > 0, np.int32(_INT32.max), np.int32(_INT32.min))
     return jnp.where(wrapped, limit, sums), jnp.where(wrapped, estimate, sums.astype(jnp.float32))
@@ -284,6 +284,11 @@ def _as_int8(operand: Quantized) -> tuple[jax.Array, Any]:
     values = operand.values.astype(jnp.int8)
     # On a GPU, XLA fails to compile a sum that reads 4-bit values itself.
     return lax.optimization_barrier(values) if jnp.iinfo(operand.dtype).bits < 8 else values, operand.zero_point
+
+
+def _unnamed(call: ConvCall) -> ConvCall:
+    """For the passes beside the layer's own, whose dtypes an algorithm that was named for int8 need not take."""
+    return dataclasses.replace(call, options=dataclasses.replace(call.options, algorithm=(None,) * len(ROLES)))
 
 
 def _largest_step(operand: Quantized) -> int:

@@ -17,6 +17,8 @@ def compile_when_eager(primitive: Primitive) -> None:
         # On a NaN, `jit` would run the primitive eagerly to find it, and so call this again.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = compiled(tuple(params.items()), *operands)
+        if "options" in params and params["options"].interpret:
+            jax.block_until_ready(results)  # Ops that wait for these could fill the queue that the interpreter needs.
         _check_like_jax(primitive, jax.tree.leaves(results))
         return results
 

@@ -124,6 +124,15 @@ class ResultsTest(pointwise.ProductTestCase):
             self.assertEqual(each.dtype, jnp.int32)
             np.testing.assert_array_equal(each, want, str(case))
 
+    @parameterized.parameters(sample([(3, 1, 0), (1, 1, 5), (3, 4, 5)], 3 * ON_GPU or 1))
+    def test_quantized_layers_keep_every_bit(self, taps, groups, w_zero):
+        x, w = Case((2, 6, 5, 32), (taps, taps), 16, groups, dtype="int8").operands()
+        x, w = jconv.Quantized(x, 0.02, -7), jconv.Quantized(w, np.linspace(1e-3, 2e-3, 16, dtype="float32"), w_zero)
+        layer = functools.partial(jconv.quantized_conv, x, w, random((16,)), groups=groups, padding="SAME")
+        for steps in {}, dict(activation="relu", out_scale=0.05):
+            got, want = (layer(**steps, algorithm=name).values for name in (WINDOWS, "matmul"))
+            np.testing.assert_array_equal(got, want)
+
     @parameterized.parameters(sample([*layers.CROPPED, Case((1, 1, 9, 8), (3, 3), 8, padding=1)], 11 * ON_GPU or 1))
     def test_windows_beside_the_input_read_zeros(self, case):
         self.check(case.replace(dtype="float16"), WINDOWS)
