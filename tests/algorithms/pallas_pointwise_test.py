@@ -220,7 +220,9 @@ class PlanningTest(parameterized.TestCase):
 
 
 class LoweringTest(parameterized.TestCase):
-    def test_three_passes_lower_to_kernels(self):
+    @parameterized.parameters(False, True)
+    def test_three_passes_lower_to_kernels(self, x64):
+        self.enter_context(jax.enable_x64(x64))
         case = layer((3, 7, 7, 144), 24, "bfloat16")
         structs = [jax.ShapeDtypeStruct(s, case.dtype) for s in (case.x, (1, 1, 144, 24), (3, 7, 7, 24))]
         passes = jax.jit(lambda *arrays: three_passes(case, POINTWISE, *arrays))

@@ -131,5 +131,5 @@ def sum_products(
         for n, total in enumerate(totals):
             panels.store(target(n), total[...])
 
-    pl.loop(0, stages)(start)
+    panels.repeat(stages, start)
     pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, PANEL), jnp.float32)] * count)

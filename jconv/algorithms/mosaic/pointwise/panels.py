@@ -78,3 +78,8 @@ def divided(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
 def turns(tiles: int, lane: jax.Array, lanes: int) -> jax.Array:
     """How many of `tiles` fall to a block that takes every `lanes`th."""
     return divided(tiles + lanes - 1 - lane, lanes)[0]
+
+
+def repeat(count: int, body: Callable[[jax.Array], None]) -> None:
+    """A loop that counts in int32, like a block's index, in JAX's 64-bit mode too."""
+    pl.loop(0, count)(lambda i: body(i.astype(jnp.int32)))

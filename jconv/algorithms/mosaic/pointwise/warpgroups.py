@@ -50,7 +50,7 @@ class Producer(Warpgroup):
     def run(self) -> None:
         steps = self.tiling.counts[1]
         if self.tiling.config.keeps_filter:
-            pl.loop(0, steps)(lambda k: self.fetch_filter(k, k, self.barriers["w"]))
+            panels.repeat(steps, lambda k: self.fetch_filter(k, k, self.barriers["w"]))
         pl.loop(0, self.turns * steps)(self.fetch)
 
     def fetch(self, step: jax.Array) -> None:
@@ -85,7 +85,7 @@ class Consumer(Warpgroup):
     def run(self) -> None:
         tiling = self.tiling
         if tiling.arrays.tiles:
-            pl.loop(0, tiling.config.slots)(self.fetch_tiles)
+            panels.repeat(tiling.config.slots, self.fetch_tiles)
         if tiling.config.keeps_filter:
             plgpu.barrier_wait(self.barriers["w"])
         if tiling.config.is_joint:
@@ -116,7 +116,7 @@ class Consumer(Warpgroup):
                 for k in range(steps):
                     self.step(totals, turn, k)
             else:
-                pl.loop(0, steps)(functools.partial(self.step, totals, turn))
+                panels.repeat(steps, functools.partial(self.step, totals, turn))
             return totals[...]
 
         totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), self.tiling.work.spec.sum_dtype))
