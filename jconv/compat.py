@@ -49,6 +49,11 @@ def abstract_card(capability: tuple[int, int], cores: int) -> Any:
     return _AbstractCard("sm_{}{}".format(*capability), cores, "{}.{}".format(*capability))
 
 
+def read_only(ref_type: Any) -> Any:
+    """A `RefType` for `inline_mgpu` that an input may have. Before 0.12 any will do. Retired with 0.11."""
+    return dataclasses.replace(ref_type, write=False) if hasattr(ref_type, "write") else ref_type
+
+
 def from_a_fixed_line() -> contextlib.AbstractContextManager[Any]:
     """Keeps the user's line number out of a kernel's bytecode, where any edit would change it.
 

@@ -13,6 +13,7 @@ import jconv
 from jconv import compat, testing
 from jconv.algorithms import Device
 from jconv.algorithms.mosaic import launch
+from jconv.planning.plans import Plan
 from jconv.planning.tuning import checks
 from tests.algorithms import layers, pallas_rows_fused_test, pallas_rows_test
 from tests.algorithms.pallas_rows_test import ROWS, lower_for_cuda, random_layers, random_ranking, structs
@@ -49,7 +50,9 @@ class BareTest(_WithPlainLoads, pallas_rows_test.ResultsTest):
 
 @needs_time
 class FusedTest(_WithPlainLoads, pallas_rows_fused_test.ResultsTest):
-    pass
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.object(Plan, "expected_us", None))  # It would leave some small layers unfused.
 
 
 def with_odd_channels(cases):

@@ -108,7 +108,8 @@ class Model:
             in_window = at.window_mask(n, tiling.steps)
             check(task.owns, at.window_starts(n), owned_indices, owned, in_window, tiling.stream.carry)
         if task.convolves:
-            check(task.owns, at.finished_starts(n), owned_indices, owned, at.finished_mask(n, steps))
+            for among in steps, tiling.steps:  # Of stores, and of late rows.
+                check(task.owns, at.finished_starts(n), owned_indices, owned, at.finished_mask(n, among))
 
     def enter(self, side, starts, index, wanted):
         value = self.arrays[side][cell] if (cell := self.cell(side, starts, index)) else 0

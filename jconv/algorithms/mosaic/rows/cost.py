@@ -62,9 +62,9 @@ def registers(tiling: Tiling) -> int:
 
 
 def _registers_for_loads(tiling: Tiling) -> int:
-    """Plain loads hold this step's halo and the next one's, one set of the other rows, and their addresses."""
+    """Plain loads hold this step's rows and the next one's, and their addresses. A window's rows move on at once."""
     task = tiling.task
-    values = sum(_values(tiling, use) * (1 + (use == "halo")) for use, _ in task.streams)
+    values = sum(_values(tiling, use) * (1 + (use != "window")) for use, _ in task.streams)
     return values * _loaded_words(tiling) + 4 * (len(task.streams) + len(task.outputs))
 
 

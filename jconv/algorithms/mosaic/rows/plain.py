@@ -74,14 +74,12 @@ class Transfers:
     def step(self, step: Step, ahead: _Loaded) -> Iterator[Rows]:
         image, starts = self.at.first_image(step.repeat), self.at.owned_starts(step.n)
         finished = self.at.finished_mask(step.n, step.steps)
-        # Late rows are not needed until the step's end, which saves the registers of a second set.
-        loaded = ahead | self.load("late", image, starts, finished)
 
         def write(name: str, index: Index, value: jax.Array) -> None:
             self.box(name, image, starts).store(self.cell(index, finished), value)
 
         following = self.fetch(step.t + 1) if self.tiling.duration > 1 else ahead
-        yield Rows(lambda *key: loaded[key], write, following)
+        yield Rows(lambda *key: ahead[key], write, following)
 
     def barrier(self) -> None:
         predicated.barrier(self.layout)
@@ -92,8 +90,11 @@ class Transfers:
         repeat, n = divide(t, len(tiling.steps)) if tiling.config.repeats > 1 else (0, t)
         image = lax.select(t < tiling.duration, at.first_image(repeat), np.int32(tiling.task.spec.batch))
         n += tiling.steps.start
-        halo = self.load("halo", image, at.halo_starts(n), at.halo_mask(n, tiling.steps))
-        return halo | self.load("window", image, at.owned_starts(n), at.window_mask(n, tiling.steps), carry)
+        return (
+            self.load("halo", image, at.halo_starts(n), at.halo_mask(n, tiling.steps))
+            | self.load("window", image, at.owned_starts(n), at.window_mask(n, tiling.steps), carry)
+            | self.load("late", image, at.owned_starts(n), at.finished_mask(n, tiling.steps))
+        )
 
     def load(self, use: str, image: Scalar, starts: list[Scalar], mask: Mask, rows_ahead: int = 0) -> _Loaded:
         names = [name for its_use, name in self.tiling.task.streams if its_use == use]

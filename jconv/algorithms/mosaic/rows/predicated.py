@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from jconv import compat
 from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.rows.coordinates import Scalar
 from jconv.algorithms.mosaic.rows.thread_layout import Ref, ThreadLayout
@@ -69,7 +70,8 @@ class Box:
         strides = [math.prod(shape[axis:]) * self.ref.dtype.itemsize for axis in range(1, len(shape) + 1)]
         corner = [jnp.asarray(start, jnp.int32) for start in self.corner]
         masks = [jnp.asarray(cell.inside is None or cell.inside) for cell in cells]
-        types = plgpu.RefType(), [_SCALAR] * len(corner), [_SCALAR] * len(masks), [layout.of_values] * len(values)
+        ref_type = plgpu.RefType() if values else compat.read_only(plgpu.RefType())
+        types = ref_type, [_SCALAR] * len(corner), [_SCALAR] * len(masks), [layout.of_values] * len(values)
 
         @plgpu.inline_mgpu(arg_types=types, return_type=results)
         def inlined(_: Any, ref: Any, corner: Any, masks: Any, values: Any) -> Any:
