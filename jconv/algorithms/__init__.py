@@ -14,6 +14,7 @@ _MODULES = {
     "matmul": "portable.matmul",
     "banded": "portable.banded",
     "fft": "portable.fft",
+    "regrouped": "portable.regrouped",
     "pallas_rows": "mosaic.rows",
     "pallas_banded": "mosaic.banded",
     "pallas_pointwise": "mosaic.pointwise",
