@@ -14,17 +14,11 @@ from jconv import compat, testing
 from jconv.algorithms import Device
 from jconv.algorithms.mosaic import launch
 from jconv.planning.plans import Plan
-from jconv.planning.tuning import checks
 from tests.algorithms import layers, pallas_rows_fused_test, pallas_rows_test
-from tests.algorithms.pallas_rows_test import ROWS, lower_for_cuda, random_layers, random_ranking, structs
+from tests.algorithms.pallas_rows_test import ROWS, lower_for_cuda, random_layers, random_ranking, structs, unchecked
 from tests.cases import LONG, ON_GPU, ConvTestCase, depthwise, sample, three_passes
 
 needs_time = unittest.skipUnless(ON_GPU or LONG, "needs a GPU, or JCONV_LONG_TESTS=1")
-
-
-def unchecked():
-    """These tests have a better reference than the card's check, which would compile each layer twice more."""
-    return mock.patch.object(checks, "applies", return_value=False)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from jconv.primitives.requests import takes_steps
 from jconv.work import Work
 from tests.algorithms import layers
 from tests.algorithms import pallas_pointwise_test as pointwise
-from tests.algorithms.pallas_rows_test import needs_gpu
+from tests.algorithms.pallas_rows_test import needs_gpu, unchecked
 from tests.cases import ON_GPU, Case, random, sample, three_passes
 
 WINDOWS = "pallas_windows"
@@ -99,6 +99,10 @@ in_float64.defvjp(lambda case, x, w: (in_float64(case, x, w), (x, w)), _gradient
 
 class ResultsTest(pointwise.ProductTestCase):
     algorithm, reference = WINDOWS, staticmethod(in_float64)
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(unchecked())
 
     @parameterized.parameters(sample(range(100), 100 if ON_GPU else 1))
     def test_random_layers(self, seed):
