@@ -149,6 +149,7 @@ def main(argv: list[str]) -> int:
         raise app.UsageError("--docs needs every group; give these to --out, and merge them with benchmarks.report")
     if _DOCS.value and _PLAIN.value:
         raise app.UsageError("--docs is for the default kernels; give --plain_loads an --out")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Planning opens the card before the workers do.
     jobs = [
         (suite, layer, suite in _PEERS.value, _PLAIN.value)
         for suite in _SUITES.value

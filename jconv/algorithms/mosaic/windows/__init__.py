@@ -55,11 +55,9 @@ def why_not(problem: Problem) -> str | None:
         return "it takes a filter gradient alone, or a strided input gradient, only as a bare pass"
     if spec.dwarfed_by((spec.batch, *folded_size(spec), spec.in_channels)):
         return "padding its input to whole strides would take too much memory"
-    return (
-        "it counts positions in an int32"
-        if spec.batch * max(map(math.prod, (spec.size, spec.out_size))) >= 2**30
-        else None
-    )
+    if spec.batch * max(map(math.prod, (spec.size, spec.out_size))) >= 2**30:
+        return "it counts positions in an int32"
+    return None
 
 
 def configs(problem: Problem) -> list[Config]:

@@ -125,9 +125,8 @@ class Consumer(_InBoxes, warpgroups.Consumer):
     def ends(self, name: str, top: Index, left: Index, panel: Ref) -> tuple[Ref, Ref]:
         cover, width = self.tiling.cover, panel.shape[-1]
         box = panel if self.interpret else panel.reshape(*boxes.swapped(cover.box), width)
-        return boxes.output_window(self.gmem[name], cover, top, self.tile, left - self.left, width), boxes.as_copied(
-            box
-        )
+        window = boxes.output_window(self.gmem[name], cover, top, self.tile, left - self.left, width)
+        return window, boxes.as_copied(box)
 
     def read(self, panel: Ref) -> jax.Array:
         return panel[...].reshape(-1, panel.shape[-1]) if self.interpret else panels.read(panel)
