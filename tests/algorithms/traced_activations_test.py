@@ -140,7 +140,7 @@ class FormulaTest(parameterized.TestCase):
         self.assertLen({formula_of(with_slope(jnp.tanh, lambda x, y, k=k: k * y)) for k in (2, 2, 3)}, 2)
         self.assertEqual(formula_of(lambda x: nn.relu(x)), "relu")
         for name in STOCK:
-            self.assertEqual(formula_of(FUNCTIONS[name]).label, name)
+            self.assertEqual(formula_of(getattr(nn, name)).label, name)
 
     def test_it_is_the_same_in_another_process(self):
         code = "import jax, pickle, sys; from jconv.ir import elementwise as e\n"
