@@ -1,7 +1,7 @@
 """Refuses batches and models from which no sound int8 model can be made."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ _FLAX_ERRORS = {
     "TraceContextError": "it updates its variables",
     "InvalidRngError": "it asks for random numbers",
 }
+_EQUINOX_ERROR = "Dropout requires a key"
+_MOST_BATCHES, _MOST_BYTES = 1000, 2**32  # Of an iterator. All are kept in memory.
 _SUMS = ("reduce_sum", "psum", "psum_invariant")  # `vmap` turns a named axis into a number.
 
 
@@ -29,7 +31,15 @@ def checked_batches(batches: Any) -> list[Any]:
         raise TypeError(
             f"batches must be a list or an iterator, but is a {type(batches).__name__}; for one, pass [batch]"
         )
-    copies = [_checked(index, batch) for index, batch in enumerate(batches)]
+    copies, size = list[Any](), 0
+    for index, batch in enumerate(batches):
+        if not isinstance(batches, Sized) and (index == _MOST_BATCHES or size > _MOST_BYTES):
+            raise ValueError(
+                f"batches has not ended after {index}, and may be endless; a few will do, as from "
+                "itertools.islice(batches, 8). For more, pass a list"
+            )
+        copies.append(_checked(index, batch))
+        size += sum(leaf.nbytes for leaf in jax.tree.leaves(copies[-1]) if calls.is_array(leaf))
     if not copies:
         raise ValueError("batches is empty; pass a few batches of real data, from which the int8 ranges are found")
     arrays = [leaf for leaf in jax.tree.leaves(copies) if calls.is_array(leaf)]
@@ -53,12 +63,20 @@ def _checked(index: int, batch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def reading_flax_errors() -> Iterator[None]:
+def explaining_errors(batch: Any) -> Iterator[None]:
+    """Of a call of `f` on `batch`."""
     try:
         yield
     except Exception as error:
         if sign := _FLAX_ERRORS.get(type(error).__name__):
             raise _in_training(sign) from error
+        if str(error).startswith(_EQUINOX_ERROR):
+            raise _in_training("it asks for random numbers") from error
+        shapes = jax.tree.map(lambda leaf: jax.typeof(leaf).str_short() if calls.is_array(leaf) else leaf, batch)
+        error.add_note(
+            f"quantize_model called f(batch), with batch = {shapes}. f must hold its weights, as "
+            "functools.partial(f, weights) does, and take a batch whole: leave out any labels."
+        )
         raise
 
 
@@ -74,10 +92,19 @@ def check_does_not_train(network: Network) -> None:
     for program in network.program, *(body.program for op in network.program.walk() for body in op.bodies):
         if op := _batch_statistics(program, sizes, network.weights):
             raise _in_training(f"it normalises by the batch's own statistics at {source.shorten(op.source)}")
-    draws = [op for op in network.program.ops if op.name == "random_bits"]
-    for op in _reached(network.program, draws, lambda op: network.weights.issuperset(op.outputs)):
-        if op.name == "lt":
+        if op := _random_mask(program):
             raise _in_training(f"it draws a dropout mask at {source.shorten(op.source)}")
+
+
+def _random_mask(program: Program) -> Op | None:
+    """Where random bits alone are compared with one number, as in `jax.random.bernoulli`."""
+    draws = [op for op in program.ops if op.name == "random_bits"]
+    drawn = {op.outputs[0] for op in draws}
+    for op in _reached(program, draws, lambda op: all(v in drawn or v.aval.size == 1 for v in op.inputs)):
+        drawn.update(op.outputs)
+        if op.name == "lt":
+            return op
+    return None
 
 
 def _batch_statistics(program: Program, sizes: set[int], weights: set[Value]) -> Op | None:

@@ -42,9 +42,10 @@ def quantized_weights(
 ) -> tuple[jconv.Quantized, jax.Array]:
     """The filter for an input in steps of its grid, and a bias that undoes the mean effect of rounding that filter."""
     scale, out_axis = calibrated.x.scale, spec.layout.w[0]
-    w = w * _by_input(spec, scale)
-    rounded = jconv.quantize(w, axis=out_axis)
-    drift = (rounded.dequantize() - w) * _by_input(spec, calibrated.mean / scale)
+    w = w * by_input(spec, scale)
+    step = jconv.quantize(w, axis=out_axis).scale
+    rounded = jconv.quantize(w + step * calibrated.offsets, step)
+    drift = (rounded.dequantize() - w) * by_input(spec, calibrated.mean / scale)
     return jconv.Quantized(rounded.values, rounded.scale), bias - drift.sum(spec.layout.w[1:])
 
 
@@ -57,12 +58,12 @@ def _algorithm(spec: ConvSpec) -> str | None:
     return "matmul" if jax.default_backend() == "cpu" and not spec.replace(batch=1).is_symbolic else None
 
 
-def _by_input(spec: ConvSpec, vector: np.ndarray) -> Any:
+def by_input(spec: ConvSpec, vector: np.ndarray) -> np.ndarray:
     """A number for each input channel, to broadcast against the filter."""
     if not vector.ndim:
         return vector
-    rows = jnp.repeat(vector.reshape(spec.groups, -1), spec.multiplier if spec.groups > 1 else 1, 0)
-    return jnp.expand_dims(rows, range(2, spec.rank + 2)).transpose(spec.layout.place("w", range(spec.rank + 2)))
+    rows = vector.reshape(spec.groups, -1).repeat(spec.multiplier if spec.groups > 1 else 1, 0)
+    return rows.reshape(rows.shape + (1,) * spec.rank).transpose(spec.layout.place("w", range(spec.rank + 2)))
 
 
 class _Int8(Interpreter):

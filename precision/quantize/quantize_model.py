@@ -16,6 +16,8 @@ from precision.quantize import checks
 from precision.quantize.report import QuantizationReport
 from precision.quantize.study import Study
 
+_LARGE_ERROR = 0.2
+
 
 def quantize_model(
     f: Callable[[Any], Any], batches: Iterable[Any], *, keep: str | Iterable[str] = (), max_error: float | None = None
@@ -58,6 +60,11 @@ def quantize_model(
     report = QuantizationReport(error, study.layer_reports(plan))
     if not plan:
         errors.warn("no layer of f is in int8; the result's .report says why")
+    elif max_error is None and error > _LARGE_ERROR:
+        errors.warn(
+            f"the int8 model's output is {error:.0%} off on the calibration batches; its .report shows which layers "
+            "cause that, and max_error leaves them in half"
+        )
     return Int8Model(frozen, report)
 
 
@@ -67,5 +74,5 @@ class Int8Model:
     def __init__(self, frozen: Callable[[Any], Any], report: QuantizationReport) -> None:
         self._frozen, self.report = frozen, report
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Any, /) -> Any:
         return self._frozen(batch)

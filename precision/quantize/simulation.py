@@ -29,8 +29,8 @@ _EXACT, _HALF, _INT8, _INT8_WITH_RESIDUAL = range(4)
 class Simulation:
     """Compiles each of its two programs once for a network."""
 
-    def __init__(self, half: np.dtype) -> None:
-        self._observe = functools.cache(lambda network: jax.jit(functools.partial(_observe, network)))
+    def __init__(self, half: np.dtype, batches: int) -> None:
+        self._observe = functools.cache(lambda network: jax.jit(functools.partial(_observe, network, batches)))
         self._half = half
         self._switched: dict[Network, Any] = {}
 
@@ -41,7 +41,7 @@ class Simulation:
     def run(self, network: Network, calibrated: Plan, modes: np.ndarray, args: Sequence[Any]) -> list[Any]:
         if network not in self._switched:
             self._switched[network] = jax.jit(functools.partial(_switched, network, calibrated, self._half))
-        return self._switched[network](modes, args)
+        return self._switched[network](modes, {number: each.offsets for number, each in calibrated.items()}, args)
 
 
 def modes(network: Network, plan: Plan, in_half: Collection[int]) -> np.ndarray:
@@ -54,18 +54,28 @@ def modes(network: Network, plan: Plan, in_half: Collection[int]) -> np.ndarray:
     return found
 
 
-def _observe(network: Network, args: Sequence[Any]) -> tuple[list[Any], Observations]:
+def _observe(network: Network, batches: int, args: Sequence[Any]) -> tuple[list[Any], Observations]:
     program, reads = network.program, calibration.reads(network)
     outputs = [*(read.value for read in reads.values()), *program.outputs]
     arrays = _Rounder({}, None).run(Program(program.inputs, program.ops, outputs), args)
-    return arrays[len(reads) :], {key: Seen.of(read, array) for (key, read), array in zip(reads.items(), arrays)}
+    return arrays[len(reads) :], {
+        key: Seen.of(read, array, batches) for (key, read), array in zip(reads.items(), arrays)
+    }
 
 
-def _switched(network: Network, calibrated: Plan, half: np.dtype, modes: jax.Array, args: Sequence[Any]) -> list[Any]:
+def _switched(
+    network: Network,
+    calibrated: Plan,
+    half: np.dtype,
+    modes: jax.Array,
+    offsets: Mapping[int, Any],
+    args: Sequence[Any],
+) -> list[Any]:
     """Rounding commutes with the moves between layers, so an array may as well be rounded where it is read."""
 
     def compute(number: int, arrays: Mapping[Value, Any]) -> list[jax.Array]:
         layer, grids, mode = network.layers[number], calibrated[number], modes[number]
+        grids = grids._replace(offsets=offsets[number])  # As constants, they would be compiled in.
         read = lambda each: jnp.reshape(arrays[each.value], each.shape).astype(jnp.float32)
         operands: list[Callable[..., Any]] = [
             lambda *operands: operands,

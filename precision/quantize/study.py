@@ -21,7 +21,7 @@ from precision.cast.autocast import autocast
 from precision.cast.painting import paint
 from precision.pins import Pins
 from precision.policy import Policy
-from precision.quantize import calibration, checks, int8, measuring, naming, simulation
+from precision.quantize import calibration, checks, compensation, int8, measuring, naming, simulation
 from precision.quantize.int8 import Plan
 from precision.quantize.network import Network
 from precision.quantize.report import LayerReport
@@ -42,11 +42,12 @@ class Study:
         self._dtypes, held = _without_int8(*self._calls[0], self.policy)
         self._in_half = [number for number, dtype in enumerate(self._dtypes) if dtype == self.policy.dtype]
 
-        self._simulation = simulation.Simulation(self.policy.dtype)
+        self._simulation = simulation.Simulation(self.policy.dtype, len(batches))
         self._references, seen = zip(*(self._simulation.observe(*call) for call in self._calls))
         _check_finite(self._references, seen)
         calibrated = calibration.calibrate(network, seen)
-        self.calibrated = {number: each for number, each in calibrated.items() if number not in held}
+        free = {number: each for number, each in calibrated.items() if number not in held}
+        self.calibrated = compensation.compensated(*self._calls[0], free, seen)
         self.plan = {number: each for number, each in self.calibrated.items() if number not in kept}
         self._reasons = dict.fromkeys(network.layers.keys() - calibrated, "its input was zero in every batch")
         self._reasons |= {number: f"kept by {pin}" for number, pin in kept.items()} | network.reasons | held
@@ -131,7 +132,7 @@ def _traced(f: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[tuple[N
         call = calls.Call(f, [batch], {})
         kind = None if call.skeleton.unhashable else call.skeleton, *map(jax.typeof, call.arrays)
         if kind not in networks:
-            with checks.reading_flax_errors():
+            with checks.explaining_errors(batch):
                 traced = tracing.trace(f, [batch])
             checks.check_writes_no_state(traced)
             networks[kind] = network = Network(traced.program, call)

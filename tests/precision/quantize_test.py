@@ -1,6 +1,7 @@
 """`quantize_model` against the float32 function, always on other data than it was calibrated on."""
 
 import functools
+import itertools
 import warnings
 
 import cloudpickle
@@ -177,6 +178,12 @@ class ModelsTest(QuantizeTestCase):
 
         self.assertEqual(census(*self.check(f, IMAGES.shape[1:])), (3, 3))
 
+    def test_shared_weights_and_batches_of_unlike_sizes(self):
+        f = lambda x: conv(jax.nn.relu(conv(x)) * 5)
+        quantized = precision.quantize_model(f, (normal(n, n, 20 // n, 6, 16) for n in (2, 5)))
+        self.assertLess(error(quantized(IMAGES), exact(f, IMAGES)), ERROR)
+        self.assertEqual(census(quantized, IMAGES), (2, 2))
+
     def test_windows(self):
         keywords = dict(stride=(2, 1), dilation=(1, 2), padding=((2, 0), (-1, 3)), groups=4, flip=True)
         self.check(
@@ -236,19 +243,51 @@ class CalibrationTest(QuantizeTestCase):
         self.assertLess(error(precision.quantize_model(f, [batch])(x), exact(f, x)), ERROR)
 
     def test_a_wild_example(self):
-        self.assert_survives(IMAGES * np.where(np.arange(16) == 3, 1000, 1).reshape(-1, 1, 1, 1).astype("float32"))
+        with self.assertWarnsRegex(UserWarning, r"output is \d+% off on the calibration batches"):
+            self.assert_survives(IMAGES * np.float32([1, 1, 1, 1000] + [1] * 12).reshape(-1, 1, 1, 1))
 
     @pytest.mark.long
     def test_a_spike_in_every_example(self):
         batch, x = normal(0, 8, 40, 40, 16), normal(1, 8, 40, 40, 16)
         batch[:, 7, 7, 3] = 5000
-        self.assertLess(error(precision.quantize_model(conv, [batch])(x), exact(conv, x)), 0.1)  # Else it is 1.
+        with self.assertWarnsRegex(UserWarning, "off on the calibration batches"):
+            quantized = precision.quantize_model(conv, [batch])
+        self.assertLess(error(quantized(x), exact(conv, x)), 0.1)  # Else it is 1.
 
     @pytest.mark.long
     def test_a_loud_channel(self):
         gains = np.where(np.arange(16) == 5, 30, 1).astype("float32")
         f = lambda x: conv(x * gains, FILTER / gains[:, None])
         self.assertLess(error(precision.quantize_model(f, [IMAGES])(-IMAGES), exact(f, -IMAGES)), 0.06)  # Else 0.2.
+
+    @pytest.mark.long
+    def test_quiet_channels_get_finer_scales_once_much_of_them_was_seen(self):
+        gains = np.float32([30] * 8 + [1] * 8)
+        f, x = lambda x: (x * gains) @ (W["a"] / gains[:, None]), normal(1, 2, 2048, 16)
+        little, much = (precision.quantize_model(f, [normal(0, n, 2048, 16)])(x) for n in (2, 32))
+        self.assertLess(error(much, exact(f, x)), ERROR)
+        self.assertGreater(error(little, exact(f, x)), 2 * ERROR)
+
+    @pytest.mark.long
+    def test_a_quiet_branch_that_is_joined_to_a_loud_one(self):
+        gains = np.float32([1] * 16 + [30] * 16)
+        w = normal(0, 1, 1, 32, 16) / gains[:, None]
+        f = lambda x: conv(jnp.concatenate([conv(x), conv(x, FILTER[::-1]) * 30], -1), w)
+        self.assertLess(error(precision.quantize_model(f, [IMAGES])(-IMAGES), exact(f, -IMAGES)), 0.1)  # Else 0.2.
+
+    @parameterized.parameters(("NWC", "WIO", 1, 600), ("NCW", "OIW", 2, 64), ("NWC", "IWO", 4, 128))
+    @pytest.mark.long
+    def test_the_errors_of_channels_that_move_together_cancel(self, of_x, of_w, groups, channels):
+        """All channels are equal, and lie on their grid, so all of the error is the filter's."""
+        ordered = lambda array, letters, to: np.einsum(f"{letters}->{to}", array)
+        levels = lambda seed: np.random.default_rng(seed).integers(0, 256, (8, 300, 1)).astype("float32")
+        batch, x = (ordered(levels(seed).repeat(channels, 2), "NWC", of_x) for seed in (1, 2))
+        w = ordered(normal(3, 3, channels // groups, 32), "WIO", of_w)
+        f = lambda x, w=w: jconv.conv(x, w, groups=groups, layout=(of_x, of_w, of_x))
+        nearest = np.asarray(f(x, jconv.quantize(w, axis=of_w.index("O")).dequantize())) - exact(f, x)
+        ours = np.asarray(precision.quantize_model(f, [batch])(x)) - exact(f, x)
+        spread = lambda errors: np.linalg.norm(errors.std((0, of_x.index("W"))))
+        self.assertLess(spread(ours), spread(nearest) / 2)
 
     @pytest.mark.long
     def test_the_bias_makes_up_for_rounded_weights(self):
@@ -300,6 +339,7 @@ class ErrorsTest(parameterized.TestCase):
         (dict(batches=[ROWS, np.where(ROWS > 2, np.nan, ROWS)]), "batch 1 holds a NaN"),
         (dict(batches=[{"x": ROWS + np.inf}]), "batch 0 holds an infinity in x"),
         (dict(batches=[jax.ShapeDtypeStruct((2, 16), "float32")]), "no values"),
+        (dict(batches=itertools.repeat(ROWS[:1])), "has not ended after 1000, and may be endless.* itertools.islice"),
         (dict(keep=["d"]), "keep must be one of 'a', 'b', 'c', but is 'd'"),
         (dict(max_error=0), "max_error must be a positive number"),
         (dict(max_error=np.nan), "max_error must be a positive number"),
@@ -309,6 +349,11 @@ class ErrorsTest(parameterized.TestCase):
     def test_arguments(self, changes, message):
         with self.assertRaisesRegex((ValueError, TypeError), message):
             precision.quantize_model(**dict(f=functools.partial(mlp, W), batches=[ROWS]) | changes)
+
+    def test_a_batch_with_labels(self):
+        with self.assertRaises(TypeError) as caught:
+            precision.quantize_model(conv, [(IMAGES, np.arange(16))])
+        self.assertRegex(str(caught.exception.__notes__), r"batch = .*float32\[16,6,6,16\].*leave out any labels")
 
     def assert_in_training(self, sign, f, shape):
         with self.assertRaisesRegex(ValueError, f"f is in training mode: it {sign}.* model.eval"):
@@ -320,6 +365,15 @@ class ErrorsTest(parameterized.TestCase):
         dropout = lambda **rngs: lambda x: nn.Dropout(0.5, deterministic=False).apply({}, x @ W["a"], rngs=rngs)
         self.assert_in_training("asks for random numbers", dropout(), (16,))
         self.assert_in_training("draws a dropout mask", dropout(dropout=jax.random.key(0)), (16,))
+
+    def test_dropout_wherever_its_key_comes_from(self):
+        dropout = lambda x, key=None: eqx.nn.Dropout()(x @ W["a"], key=key)
+        self.assert_in_training("asks for random numbers", dropout, (16,))
+        keys = jax.random.split(jax.random.key(0))
+        in_a_loop = lambda x: lax.scan(lambda x, key: (dropout(x, key), None), x, keys)[0]
+        self.assert_in_training("draws a dropout mask", in_a_loop, (16,))
+        with self.assertRaisesRegex(ValueError, "it draws a dropout mask"):
+            precision.quantize_model(lambda batch: dropout(*batch), [(ROWS, keys[0])])
 
     def test_nnx_in_training(self):
         model, shape = models.flax_nnx()
