@@ -83,7 +83,7 @@ def reads(network: Network) -> dict[tuple[int, str], Read]:
 
 def calibrate(network: Network, batches: Sequence[Observations]) -> dict[int, Calibrated]:
     """For each layer, unless its input was zero throughout."""
-    seen, grids = {}, {}
+    seen, grids = {}, dict[Read, Grid]()
     for key, read in reads(network).items():
         parts = (batch[key] for batch in batches if key in batch)
         seen[read] = _without_outliers(Seen._make(map(np.concatenate, zip(*parts))))
@@ -138,6 +138,7 @@ def _grid(seen: Sequence[Seen], keeps_channels: bool) -> Grid | None:
     lower, upper = np.quantile(np.extract(peaks > 0, peaks), [0.25, 0.75])
     usual, power = (lower, 0.75) if cells >= _ENOUGH_FOR_A_CHANNEL else (min(upper, _LOUD**2 * lower), 0.5)
     spread = np.maximum(peaks, usual) ** power if peaks.max() > _LOUD * usual else np.ones(())
-    low, high = (low / spread).min(), (high / spread).max()
-    step = (high - low) / 255
-    return Grid(np.asarray(np.maximum(step * spread, np.finfo(np.float32).tiny), np.float32), round(-low / step) - 128)
+    least, most = float((low / spread).min()), float((high / spread).max())
+    step = (most - least) / 255
+    scale = np.maximum(step * spread, np.finfo(np.float32).tiny)
+    return Grid(np.asarray(scale, np.float32), round(-least / step) - 128)
