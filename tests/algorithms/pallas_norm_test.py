@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from scipy import special
 
@@ -170,6 +171,17 @@ class KernelTest(NormTestCase):
         norm = norm_of((256, 1001))
         with self.assertRaisesRegex(jconv.UnsupportedError, "no tile suits 256 rows of 1001 channels"):
             with_gradients(norm, operands(norm))
+
+
+@pytest.mark.every_jax
+class LoweringTest(parameterized.TestCase):
+    @parameterized.parameters(None, 32)
+    def test_both_passes_lower_to_kernels(self, groups):
+        norm = norm_of((4, 12, 12, 256), groups, EVERY_STEP, "silu")
+        total = lambda arrays: normalise(norm, arrays, options.current()).sum()
+        with jconv.options(algorithm=NORM, tuning="heuristic"):
+            lowered = jax.jit(jax.value_and_grad(total)).trace(operands(norm)).lower(lowering_platforms=("cuda",))
+        self.assertEqual(lowered.as_text().count("custom_call @mosaic_gpu"), 2)
 
 
 if __name__ == "__main__":

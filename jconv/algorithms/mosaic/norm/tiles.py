@@ -31,7 +31,7 @@ class Tiles:
         """Neighbouring threads hold neighbouring vectors of a row. A warp that outnumbers them takes several rows."""
         threads, vector, lanes = self.config.threads, self.config.vector, min(self.config.threads, 32)
         tiles = plgpu.Tiling(((self.config.rows, threads * vector), (32 // lanes, lanes * vector), (vector,)))
-        found = mosaic.TiledLayout(tiles, (-5, -4), (-3, -2), -1, False).canonicalize()
+        found = mosaic.TiledLayout(tiles, (-5, -4), (-3, -2), -1, _check_canonical=False).canonicalize()
         return plgpu.Layout.TILED(found.tiling, found.warp_dims, found.lane_dims, found.vector_dim)
 
     def zeros(self, along: int | None = None) -> jax.Array:
