@@ -45,6 +45,8 @@ def _on_cpu(problem: Problem) -> list[str]:
     spec = problem.spec
     if not spec.is_dense:
         return [*_for_large_filters(problem, _CPU_PRODUCTS), "shifts"]
+    if spec.is_integer:  # XLA's integer convolution is a plain loop.
+        return ["matmul"]
     if problem.pass_name == "input_grad" and max(spec.stride) > 1:
         # XLA multiplies the zeros between the cells of `dy`, except in small plain filters of up to two axes.
         plain = spec.rank <= 2 and spec.groups == 1 and max(spec.dilation) == 1 and math.prod(spec.taps) < 64

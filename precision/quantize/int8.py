@@ -53,11 +53,6 @@ def on_grid(array: jax.Array, grid: Grid, axis: int | None) -> jconv.Quantized:
     return jconv.quantize(array, along(grid.scale, axis, array.ndim), grid.zero_point)
 
 
-def _algorithm(spec: ConvSpec) -> str | None:
-    """A CPU would get XLA's integer convolution, which takes 5 to 25 times as long on a ResNet's layers."""
-    return "matmul" if jax.default_backend() == "cpu" and not spec.replace(batch=1).is_symbolic else None
-
-
 def by_input(spec: ConvSpec, vector: np.ndarray) -> np.ndarray:
     """A number for each input channel, to broadcast against the filter."""
     if not vector.ndim:
@@ -97,7 +92,6 @@ class _Int8(Interpreter):
             **dict(out_scale=out.grid.scale, out_zero_point=out.grid.zero_point)
             if out
             else {"out_dtype": result.dtype},
-            algorithm=_algorithm(layer.spec),
             **layer.keywords,
         )
         return [(y.values if out else y).reshape(result.shape)]

@@ -45,6 +45,7 @@ class HeuristicTest(parameterized.TestCase):
         (CPU, layer((31, 31), stride=4), "shifts"),
         (CPU, layer((31, 31), dtype="int8"), "shifts"),
         (CPU, layer((3, 3), stride=2, groups=1), "xla"),
+        (CPU, layer((3, 3), groups=1, dtype="int8"), "matmul"),
     )
     def test_every_pass(self, device, spec, algorithm):
         self.assertEqual([pick(device, spec, name) for name in PASSES], [algorithm] * 3)
