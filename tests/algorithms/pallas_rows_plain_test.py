@@ -157,6 +157,14 @@ class LoweringTest(parameterized.TestCase):
         self.assertIn(load, text)
         self.assertNotRegex(text, r"cp\.async|mbarrier\.(arrive|try_wait)|fence\.proxy|setmax")
 
+    @parameterized.parameters(("sm_90", 64, "f32"), ("sm_90", 58, "f16"), ("sm_100", 64, "f16"))
+    def test_a_kernel_that_is_checked_gets_its_filter_as_in_the_check(self, target, channels, dtype):
+        x, w = np.ones((8, 64, channels), "float16"), np.ones((7, 1, channels), "float32")
+        layer = jax.jit(lambda x, w: jconv.conv(x, w, groups=channels, compute_dtype="float16", algorithm=ROWS))
+        with jconv.options(target=target):
+            text = layer.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+        self.assertRegex(text, rf"@mosaic_gpu.*: \(tensor<\w+f16>, tensor<\w+x{dtype}>")
+
 
 if __name__ == "__main__":
     absltest.main()

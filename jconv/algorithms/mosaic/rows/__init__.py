@@ -150,6 +150,8 @@ def _launch(tiling: Tiling, problem: Problem, arrays: dict[str, jax.Array]) -> d
     operands = {name: arrays[name].astype(dtype) for _, name in task.streams}
     # The kernel rounds a float32 filter itself, which saves a launch. float64 has to be rounded in one go.
     operands |= {name: a if (a := arrays[name]).dtype == jnp.float32 else a.astype(dtype) for name in task.tables}
+    if task.convolves and (_is_plain(problem) or problem.device.compute_capability not in (None, HOPPER)):
+        operands["w"] = operands["w"].astype(dtype)  # What runs must be what the check of its first use compiled.
     operands = convert(operands, problem.spec.layout, task.spec.layout)
     results = launcher.run(operands, tiling=tiling, interpret=problem.interpret)
     return convert(results, task.spec.layout, problem.spec.layout)
