@@ -95,8 +95,7 @@ def by_xla(problem: Problem) -> Plan:
 
 
 def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
-    narrow = work.spec.compute_dtype
-    return [jax.ShapeDtypeStruct(work.shape(n), narrow if n in ROLE_OF else _FULL) for n in work.operands]
+    return [jax.ShapeDtypeStruct(work.shape(name), work.dtype(name)) for name in work.operands]
 
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import testing
-from jconv.algorithms.mosaic import windows
+from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.windows import search
 from jconv.ops.shared.checks import check_call
@@ -70,7 +70,7 @@ def random_tilings(seed):
     patches = {name: functools.partial(drawn, getattr(search, name)) for name in ("products", "filter_grads")}
     with mock.patch.multiple(search, **patches), contextlib.ExitStack() as stack:
         if not ON_GPU:
-            stack.enter_context(mock.patch.object(windows, "_arch", lambda _: Arch(cores=1 + seed % 3)))
+            stack.enter_context(mock.patch.object(launch, "arch_for", lambda _: Arch(cores=1 + seed % 3)))
         yield
 
 

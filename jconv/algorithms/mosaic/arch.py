@@ -11,6 +11,11 @@ AMPERE = (8, 0)
 HOPPER = (9, 0)
 """The one compute capability on which the kernels were run, and their models fitted."""
 
+
+def is_untried(device: Device) -> bool:
+    return device.compute_capability not in (None, HOPPER)
+
+
 _COPY_SHARE = 2.9e6 / 3350  # Bytes per microsecond that a copy moves on an H100, for each GB/s of its data sheet.
 
 

@@ -45,6 +45,11 @@ def why_no_wgmma(problem: Problem) -> str | None:
     return why_no_kernels(problem)
 
 
+def arch_for(problem: Problem) -> Arch:
+    """The interpreter is taken for a Hopper card that runs one block at a time."""
+    return Arch(cores=1) if problem.interpret else Arch.of(problem.device)
+
+
 def has_fast_copies(device: Device) -> bool:
     major, _ = device.compute_capability or HOPPER
     return Arch.of(device).has_copy_engine and not (major == 12 and compat.COPIES_CALL_THE_DRIVER_ON_12)

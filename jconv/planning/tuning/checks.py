@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from jconv import algorithms
-from jconv.algorithms import Device, Problem
-from jconv.algorithms.mosaic.arch import HOPPER
+from jconv.algorithms import Problem
+from jconv.algorithms.mosaic.arch import is_untried
 from jconv.planning.options import Options
 from jconv.planning.tuning import entries
 
@@ -19,10 +19,6 @@ Checks = Mapping[tuple[str, str], str | None]
 """By `Plan.label`: how it failed, or None if it agreed with `xla`."""
 
 _unshared: dict[pathlib.Path, Checks] = {}  # What only this process goes by.
-
-
-def is_untried(device: Device) -> bool:
-    return device.compute_capability not in (None, HOPPER)
 
 
 def applies(problem: Problem, options: Options) -> bool:

@@ -9,7 +9,6 @@ from typing import cast
 import jax
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.norm import tiling
 from jconv.algorithms.mosaic.norm.tiling import Config, Tiling
 from jconv.algorithms.protocol import Problem, Traits
@@ -53,4 +52,4 @@ def _norm(problem: Problem) -> Norm:
 
 
 def _tiling(problem: Problem, config: Config) -> Tiling:
-    return Tiling(_norm(problem), config, 1 if problem.interpret else Arch.of(problem.device).cores)
+    return Tiling(_norm(problem), config, launch.arch_for(problem).cores)

@@ -18,6 +18,7 @@ from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.norm import tiling as tilings
 from jconv.algorithms.mosaic.norm.tiles import COLUMNS, ROWS, Tiles
 from jconv.algorithms.mosaic.norm.tiling import Tiling
+from jconv.algorithms.mosaic.pointwise import panels
 from jconv.norms import STATISTICS, VECTORS, Norm
 
 Cells = dict[str, jax.Array]
@@ -143,7 +144,7 @@ def _by_position(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
         [*tilings.streamed(norm), *STATISTICS * norm.is_backward],
         writes=[name for name in norm.results if name not in sums],
         sums=sums,
-        turns=_turns(tiling.steps, lane, tiling.lanes),
+        turns=panels.turns(tiling.steps, lane, tiling.lanes),
         step_at=lambda turn: turn * tiling.lanes + lane,
     )
     slab.store_vectors(totals, lane)
@@ -186,15 +187,11 @@ def _by_group(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
         sums = ["dinput_bias"] * ("dinput_bias" in refs)
         slab.store_vectors(slab.sweep(gradients, reads, writes=["dx"], sums=sums, step_at=backwards), 0)
 
-    @pl.loop(jnp.int32(0), _turns(tiling.slabs, lane, tiling.lanes))
+    @pl.loop(jnp.int32(0), panels.turns(tiling.slabs, lane, tiling.lanes))
     def each_slab(turn: jax.Array) -> None:
         index = turn * tiling.lanes + lane
         slab = _Slab(tiling, tiles, refs, lax.div(index, across), lax.rem(index, across) * tiling.config.channels)
         (backward if norm.is_backward else forward)(slab)
-
-
-def _turns(count: int, lane: jax.Array, lanes: int) -> jax.Array:
-    return lax.div(count + lanes - 1 - lane, jnp.int32(lanes))
 
 
 def _shifted(cells: Cells) -> jax.Array:

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from jconv.algorithms.mosaic.launch import THREADS
+from jconv.algorithms.portable.common import cdiv
 from jconv.norms import VECTORS, Norm
 
 _WARP = 32
@@ -49,7 +50,7 @@ class Tiling:
     @property
     def steps(self) -> int:
         """Runs of `depth` tiles in an image."""
-        return -(-self.shape[1] // (self.config.rows * self.config.depth))
+        return cdiv(self.shape[1], self.config.rows * self.config.depth)
 
     @property
     def slabs(self) -> int:
@@ -94,8 +95,8 @@ def ranked(norm: Norm) -> list[Config]:
             continue
         # A block's slab is read twice, and stays in the L2 cache only if few are read at once.
         for blocks in (2, 1, 4) if spec.groups else (4, 2):
-            depth = -(-_BYTES_IN_FLIGHT // (blocks * THREADS * tile.elements * sum(sizes[:-1])))
-            depths = range(min(depth, _MOST_DEPTH, -(-rows // tile.rows)), 0, -1)
+            depth = cdiv(_BYTES_IN_FLIGHT, blocks * THREADS * tile.elements * sum(sizes[:-1]))
+            depths = range(min(depth, _MOST_DEPTH, cdiv(rows, tile.rows)), 0, -1)
             configs = (dataclasses.replace(tile, depth=depth, blocks=blocks) for depth in depths)
             found += itertools.islice((each for each in configs if _fits(norm, each, sum(sizes[:-1]))), 1)
 

@@ -58,7 +58,8 @@ def why_not(problem: Problem) -> str | None:
 
 
 def configs(problem: Problem) -> list[Config]:
-    return search.ranked(patches.flattened(problem.work), problem.out_dtype, _arch(problem))[:_TUNING_CANDIDATES]
+    ranked = search.ranked(patches.flattened(problem.work), problem.out_dtype, launch.arch_for(problem))
+    return ranked[:_TUNING_CANDIDATES]
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
@@ -67,10 +68,10 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     rows, inputs, outputs = tiling.sizes(work)
     shares, writes = 0, bool(config.product and config.product.writes_operands)
     if config.filter_grad:
-        apart = FilterGrad(work, _arch(problem), config.filter_grad)
+        apart = FilterGrad(work, launch.arch_for(problem), config.filter_grad)
         shares = apart.lanes * math.prod(apart.counts[1:]) * apart.config.inputs * apart.config.outputs
     elif config.product and config.product.is_joint:
-        joint = Product(work, problem.out_dtype, _arch(problem), config.product)
+        joint = Product(work, problem.out_dtype, launch.arch_for(problem), config.product)
         shares = CONSUMERS * joint.lanes * joint.counts[2] * math.prod(joint.joint_shape)
     of_x = (spec.layout.x != last.x or not spec.is_pointwise) + (
         writes and work.has_prologue and "h" not in work.operands
@@ -82,7 +83,7 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
 def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Array]:
     from jconv.algorithms.mosaic.pointwise import filter_grad, product  # Planning should not pay for importing Pallas.
 
-    work, flat, arch = problem.work, patches.flattened(problem.work), _arch(problem)
+    work, flat, arch = problem.work, patches.flattened(problem.work), launch.arch_for(problem)
     given, results = dict(zip(work.operands, operands)), dict[str, jax.Array]()
     rounded = {name: a.astype(work.spec.compute_dtype) if name in ROLE_OF else a for name, a in given.items()}
     arrays = {name: patches.as_matrix(work.spec, name, array) for name, array in rounded.items()}
@@ -100,7 +101,3 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     if "dbias" in work.results:
         results["dbias"] = work.channel_sums(work.dz(given))
     return [patches.as_array(work, name, results[name]) for name in work.results]
-
-
-def _arch(problem: Problem) -> Arch:
-    return Arch(cores=1) if problem.interpret else Arch.of(problem.device)  # It runs one block at a time.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.arch import HOPPER, Arch
+from jconv.algorithms.mosaic.arch import Arch, is_untried
 from jconv.algorithms.mosaic.rows import search
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
@@ -44,7 +44,7 @@ def _priority(problem: Problem) -> int:
 
 def _why_only_by_name(problem: Problem) -> str | None:
     """Hopper checks only a kernel that needs its name. Other cards check all."""
-    if _is_plain(problem) and problem.device.compute_capability in (None, HOPPER):
+    if _is_plain(problem) and not is_untried(problem.device):
         return f"its plain loads, which {problem.spec.in_channels} channels need, were never run on a card"
     return None
 
@@ -150,7 +150,7 @@ def _launch(tiling: Tiling, problem: Problem, arrays: dict[str, jax.Array]) -> d
     operands = {name: arrays[name].astype(dtype) for _, name in task.streams}
     # The kernel rounds a float32 filter itself, which saves a launch. float64 has to be rounded in one go.
     operands |= {name: a if (a := arrays[name]).dtype == jnp.float32 else a.astype(dtype) for name in task.tables}
-    if task.convolves and (_is_plain(problem) or problem.device.compute_capability not in (None, HOPPER)):
+    if task.convolves and (_is_plain(problem) or is_untried(problem.device)):
         operands["w"] = operands["w"].astype(dtype)  # What runs must be what the check of its first use compiled.
     operands = convert(operands, problem.spec.layout, task.spec.layout)
     results = launcher.run(operands, tiling=tiling, interpret=problem.interpret)

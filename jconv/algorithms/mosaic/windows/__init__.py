@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.windows import search
 from jconv.algorithms.mosaic.windows.tiling import FilterGrad, FilterGradConfig, Product, ProductConfig, folded_size
 from jconv.algorithms.portable import nonfinite, phases
@@ -61,7 +60,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def configs(problem: Problem) -> list[Config]:
-    problem, arch = _channels_last(problem), _arch(problem)
+    problem, arch = _channels_last(problem), launch.arch_for(problem)
     if _is_by_phases(problem):
         return [Config()]
     grads = search.filter_grads(problem.spec, arch) if "filter_grad" in problem.work.passes else [None]
@@ -73,7 +72,7 @@ def configs(problem: Problem) -> list[Config]:
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
     """Copies of arrays that do not lie as the kernels read them, the filter's tiles, and any second computation."""
-    spec, last, arch = problem.spec, _channels_last(problem), _arch(problem)
+    spec, last, arch = problem.spec, _channels_last(problem), launch.arch_for(problem)
     x, y, size = math.prod(spec.x_shape), math.prod(spec.y_shape), spec.compute_dtype.itemsize
     writes_operands = problem.work.is_fused and bool(config.filter_grad)
     total = size * (x + y) * (writes_operands + (spec.layout != last.spec.layout))
@@ -104,10 +103,10 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     if config.filter_grad:
         arrays["dy"] = work.dz(arrays).astype(spec.compute_dtype) if work.is_fused else arrays["dy"]
         h = arrays["h"] if "h" in arrays else work.prologue(arrays)
-        tiling = FilterGrad(spec, _arch(problem), config.filter_grad)
+        tiling = FilterGrad(spec, launch.arch_for(problem), config.filter_grad)
         results["dw"] = _filter_grad(tiling, h, arrays["dy"], problem.interpret).astype(problem.out_dtypes[-1])
     if config.product:
-        tiled = Product(_of_product(work), problem.out_dtype, _arch(problem), config.product)
+        tiled = Product(_of_product(work), problem.out_dtype, launch.arch_for(problem), config.product)
         results |= _product(tiled, {name: arrays[name] for name in tiled.work.operands}, problem.interpret)
     elif _is_by_phases(problem):
         results["dx"] = phases.input_grad(
@@ -167,7 +166,3 @@ def _is_by_phases(problem: Problem) -> bool:
 
 def _channels_last(problem: Problem) -> Problem:
     return problem.replace(spec=problem.spec.replace(layout=Layout.channels_last(problem.spec.rank)))
-
-
-def _arch(problem: Problem) -> Arch:
-    return Arch(cores=1) if problem.interpret else Arch.of(problem.device)  # It runs one block at a time.
