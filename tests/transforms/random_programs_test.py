@@ -12,7 +12,8 @@ from jconv.transforms.freeze import scales
 from jconv.transforms.fusion import affine, epilogue, moments, prologue, steps
 from tests import cases
 from tests.transforms.programs import RewriteTestCase
-from tests.transforms.random_programs import BLOCKS, REWRITERS, VALUES, Program, faults
+from tests.transforms.random_programs import BLOCKS, VALUES, Program
+from tests.transforms.rewriters import REWRITERS, faults
 
 _SEEDS = range(len(BLOCKS) * len(VALUES))  # So `freeze` meets each block with each kind of values.
 _SAMPLE = [(seed, name) for i, name in enumerate(REWRITERS) for seed in cases.sample(_SEEDS, 2, seed=i)]
