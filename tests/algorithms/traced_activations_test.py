@@ -42,8 +42,8 @@ two_results.defjvp(lambda primals, tangents: (two_results(*primals), (*tangents,
 
 STOCK = ["leaky_relu", "elu", "celu", "selu", "mish", "softplus", "log_sigmoid", "tanh", "hard_tanh", "hard_sigmoid"]
 STOCK += ["soft_sign", "squareplus"] * (jax.__version_info__ < (0, 12))  # Later, their rules have several results.
-# Far below zero, `squareplus` is the difference of two large terms, which float32 cannot give to its last digits.
-FUNCTIONS = {name: getattr(nn, name) for name in STOCK if name != "squareplus"} | {
+# Far below zero, `squareplus` is the difference of two large terms, which a GPU does not give to its last digits.
+FUNCTIONS = {name: getattr(nn, name) for name in STOCK if not (ON_GPU and name == "squareplus")} | {
     "maximum": lambda x: jnp.maximum(x, 0),
     "clip": lambda x: jnp.clip(x, -1, 6),
     "clamp": lambda x: lax.clamp(x.dtype.type(-1), x, x.dtype.type(3)),
