@@ -1,6 +1,5 @@
 import gc
 import os
-import threading
 
 import jax
 
@@ -27,6 +26,7 @@ EVERY_JAX = (
     "algorithms/traced_activations_test.py",
     "planning/plan_test.py::AgreementTest",
     "planning/shipping_test.py",
+    "planning/targets_test.py::PlanTest",
     "precision/autocast_test.py::ReachTest",
     "precision/special_test.py",
     "primitives/fused_test.py",
@@ -48,8 +48,6 @@ def pytest_configure():
     if not tests.OPTIMISED and jax.default_backend() == "cpu":
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
-        if jax.__version_info__ < (0, 11):
-            reuse_mlir_contexts()
     gc.set_threshold(100_000)
 
 
@@ -57,20 +55,3 @@ def pytest_runtest_logstart():
     """What outlives a test is mostly JAX's caches, which each full collection would search again, for seconds."""
     gc.collect()
     gc.freeze()
-
-
-def reuse_mlir_contexts():
-    """As JAX 0.11 does. 0.10 makes one for each program, at a cost that grows with the number that are alive."""
-    from jax._src.interpreters import mlir
-
-    make, of_thread = mlir.make_ir_context, threading.local()
-
-    def contexts():
-        while True:
-            yield from [make()] * 100
-
-    def reused():
-        is_lowering = mlir.ir.Context.current is not None  # The new program would land inside that one.
-        return make() if is_lowering else next(vars(of_thread).setdefault("contexts", contexts()))
-
-    mlir.make_ir_context = reused

@@ -71,7 +71,7 @@ def mosaics_archs():
 class PlanTest(fakes.CacheTestCase):
     @parameterized.parameters(
         ("sm_75", "shifts", "banded", "compute capability 7.5 lacks"),
-        ("sm_80", "pallas_rows", "banded", "compute capability 8.0 lacks"),
+        ("sm_80", "shifts" if compat.MOSAIC_NEEDS_HOPPER else "pallas_rows", "banded", "compute capability 8.0 lacks"),
         ("sm_90", "pallas_rows", "pallas_banded", None),
         ("sm_100", "pallas_rows", "banded", "compute capability 10.0 lacks"),
         ("portable", "shifts", "banded", "the target is 'portable'"),
@@ -84,7 +84,11 @@ class PlanTest(fakes.CacheTestCase):
                 with self.assertRaisesRegex(jconv.UnsupportedError, why_not_bands):
                     forward_plan(LARGE, algorithm="pallas_banded")
 
-    @parameterized.parameters(("sm_90", ("conv", "bias", "relu")), ("sm_80", ("conv", "bias", "relu")), ("sm_75", ()))
+    @parameterized.parameters(
+        ("sm_90", ("conv", "bias", "relu")),
+        ("sm_80", () if compat.MOSAIC_NEEDS_HOPPER else ("conv", "bias", "relu")),
+        ("sm_75", ()),
+    )
     def test_explain_shows_what_the_card_would_fuse(self, target, fused):
         @jconv.options(target=target)
         def block(x, w, bias):
