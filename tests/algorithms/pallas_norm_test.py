@@ -12,9 +12,12 @@ from scipy import special
 
 import jconv
 from jconv import compat
+from jconv.algorithms import Device, Problem
 from jconv.algorithms.mosaic.norm import tiling
 from jconv.norms import VECTORS, Norm, NormSpec
 from jconv.planning import options
+from jconv.planning.plans import Plan
+from jconv.planning.tuning import profiler
 from jconv.primitives.norm import normalise
 from tests.cases import ON_GPU, RTOL, ConvTestCase, random, sample
 
@@ -136,6 +139,14 @@ class KernelTest(NormTestCase):
     @parameterized.parameters(None, 4)
     def test_every_step_with_a_mean_far_above_the_spread(self, groups):
         self.check_norm(norm_of((2, 70, 16), groups, EVERY_STEP, "silu", is_modulated=True), offset=30)
+
+    @parameterized.product(groups=[None, 4], is_centred=[False, True])
+    def test_the_backward_pass_passes_the_first_use_check(self, groups, is_centred):
+        """That draws any `mean`, which a norm that is not centred must ignore."""
+        norm = norm_of((2, 32, 16), groups, EVERY_STEP, is_centred=is_centred).replace(is_backward=True)
+        problem = Problem(norm, (norm.dtype("x"),), Device.of(), interpret=not ON_GPU)
+        plan = Plan.whole(problem, NORM, tiling.ranked(norm)[0])
+        self.assertEqual(profiler.check(plan, lambda _: None), (None, True))
 
     def test_a_flat_image_whose_first_rows_stand_out(self):
         """As padding makes them. Sums about their mean would lose the variance's digits."""

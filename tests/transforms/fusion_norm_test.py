@@ -259,8 +259,8 @@ class PlanTest(FusionTestCase):
         ("Newton's steps", lambda x: standard(x) * repeated(lambda c: (c + 2 / c) / 2, 40, jnp.float32(1))),
         ("a long product", lambda x: standard(x) * repeated(lambda c: lax.mul(c, 0.999), 1100, 1.0)),
     )
-    def test_unnamed_it_changes_nothing(self, f):
-        traced = lambda: [op.name for op in walk(jconv.accelerate(lambda x: f(x)), operands()["x"])]
+    def test_one_that_is_too_small_changes_nothing(self, f):
+        traced = lambda: [op.name for op in walk(jconv.accelerate(lambda x: f(x)), operands()["x"][:2])]
         with jconv.options(target="sm_90"):
             got = traced()
             with mock.patch.object(driver, "PATTERNS", [each for each in driver.PATTERNS if each.name != "norm"]):
@@ -270,11 +270,23 @@ class PlanTest(FusionTestCase):
         with self.assertRaisesRegex(ValueError, "algorithm.*pallas_norm"):
             jconv.conv(operands()["x"], jnp.ones((3, 3, C, C)), algorithm="pallas_norm")
 
-    def test_unnamed_it_is_left_with_the_reason(self):
+    @parameterized.named_parameters(
+        ("a batch", (128, 56, 56, 96), None, True),
+        ("one image", (1, 7, 7, 768), None, True),
+        ("a classifier's input", (8, 768), None, False),
+        ("rows of less than a sector", (64, 56, 56, 6), None, False),
+        ("groups of a batch", (64, 64, 64, 128), 32, True),
+        ("groups of one small image", (1, 16, 16, 512), 32, True),
+        ("groups of one large image", (1, 512, 512, 128), 32, False),
+    )
+    def test_the_heuristic(self, shape, groups, takes_it):
+        layer = (functools.partial(nn.GroupNorm, groups) if groups else nn.LayerNorm)(use_scale=False, use_bias=False)
+        f = jax.checkpoint(lambda x: layer.apply({}, x))  # A body that holds nothing else is entered too.
         with jconv.options(target="sm_90"):
-            rows = jconv.explain(jconv.accelerate(standard), operands()["x"])
-        self.assertEmpty(rows)
-        self.assertRegex(next(miss.reason for miss in rows.misses if miss.pattern == "norm"), "only by name")
+            rows = jconv.explain(jconv.accelerate(f), jax.ShapeDtypeStruct(shape, jnp.float16))
+        self.assertEqual([row.algorithm for row in rows], ["pallas_norm"] * takes_it)
+        reasons = [miss.reason for miss in rows.misses if miss.pattern == "norm"]
+        self.assertEqual(reasons, ["XLA is expected to be faster"] * (not takes_it))
 
     def test_symbolic_sizes_are_left(self):
         x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16"), jnp.float32)

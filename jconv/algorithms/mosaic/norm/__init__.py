@@ -15,8 +15,21 @@ from jconv.algorithms.protocol import Problem, Traits
 from jconv.norms import VECTORS, Norm
 
 _TUNING_CANDIDATES = 8
+_LEAST_ELEMENTS = 2**14  # Below this a kernel saves a launch at most, and adds more than that is worth to compiling.
+_SHORT_ELEMENTS = 2**15  # One block takes about as long over these as XLA's several launches do.
 
-TRAITS = Traits(opaque=True, is_untried=True)
+
+def _priority(problem: Problem) -> int:
+    """XLA reads each array at least twice, but it does so with whole sectors and with the whole card."""
+    norm = _norm(problem)
+    if why_not(problem) or (elements := math.prod(norm.spec.x_shape)) < _LEAST_ELEMENTS:
+        return 0
+    tiled = Tiling(norm, configs(problem)[0], problem.device.cores)
+    fills_the_card = not norm.spec.groups or tiled.slabs >= tiled.cores or elements <= tiled.slabs * _SHORT_ELEMENTS
+    return int(fills_the_card and tiling.streams_well(norm, tiled.config))
+
+
+TRAITS = Traits(opaque=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:

@@ -198,20 +198,20 @@ def _shifted(cells: Cells) -> jax.Array:
     return cells["x"] + cells["input_bias"] if "input_bias" in cells else cells["x"]
 
 
-def _normalised(cells: Cells) -> tuple[jax.Array, jax.Array]:
+def _normalised(norm: Norm, cells: Cells) -> tuple[jax.Array, jax.Array]:
     """`n`, and what the activation takes."""
-    n = (_shifted(cells) - cells["mean"]) * cells["factor"]
+    n = (_shifted(cells) - cells["mean"] if norm.spec.is_centred else _shifted(cells)) * cells["factor"]
     z = n * cells["scale"] if "scale" in cells else n
     return n, sum((cells[name] for name in ("bias", "residual") if name in cells), z)
 
 
 def _output(norm: Norm, cells: Cells) -> Cells:
-    return {"y": activations.of(norm.activation, norm.spec.compute_dtype).apply(_normalised(cells)[1])}
+    return {"y": activations.of(norm.activation, norm.spec.compute_dtype).apply(_normalised(norm, cells)[1])}
 
 
 def _before_the_sums(norm: Norm, cells: Cells) -> Cells:
     """`n`, the gradient by it, and the terms of those gradients that do not pass through the statistics."""
-    n, z = _normalised(cells)
+    n, z = _normalised(norm, cells)
     dz = activations.of(norm.activation, norm.spec.compute_dtype).pull_back(z, cells["dy"])
     dn = dz * cells["scale"] if "scale" in cells else dz
     return {"n": n, "dn": dn, "dbias": dz, "dscale": dz * n, "dresidual": dz}

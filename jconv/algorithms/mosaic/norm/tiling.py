@@ -15,6 +15,7 @@ _VECTORS = (4, 2, 1)  # Mosaic sums no longer ones of float32 across warps.
 _REGISTERS = 200  # What a thread may hold in values, of its 255.
 _BYTES_IN_FLIGHT = 48 * 1024  # Loads that a multiprocessor must have waiting to keep memory busy, with a margin.
 _MOST_DEPTH = 16
+_FEW_ELEMENTS = 12  # With more in a thread, a backward pass loses more to its registers than it would to a barrier.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,13 +102,22 @@ def ranked(norm: Norm) -> list[Config]:
             found += itertools.islice((each for each in configs if _fits(norm, each, sum(sizes[:-1]))), 1)
 
     def cost(config: Config) -> tuple[float, ...]:
-        wastes_sectors = config.threads * config.vector * min(sizes) < _SECTOR_BYTES
-        is_starved = 2 * config.blocks * THREADS * config.depth * config.elements * sum(sizes[:-1]) < _BYTES_IN_FLIGHT
+        is_poor = not streams_well(norm, config)
         if spec.groups:
-            return wastes_sectors, config.channels, -config.vector, config.elements, is_starved
-        return wastes_sectors, is_starved, config.vector < 4, config.threads > _WARP, -config.blocks, -config.vector
+            is_narrow = config.channels * min(sizes) < 2 * _SECTOR_BYTES
+            return is_poor, is_narrow, -config.vector, config.elements, config.channels, -config.blocks
+        is_crowded = norm.is_backward and config.elements > _FEW_ELEMENTS
+        return is_poor, -config.vector, is_crowded, config.threads > _WARP, config.depth == 1, -config.blocks
 
     return sorted(found, key=cost)
+
+
+def streams_well(norm: Norm, config: Config) -> bool:
+    """Whether its loads and stores are of whole sectors, and enough of them wait at once."""
+    *loaded, stored = (norm.dtype(name).itemsize for name in (*streamed(norm), *norm.results[:1]))
+    waiting = config.blocks * THREADS * config.depth * config.elements * sum(loaded)
+    is_shallow = 2 * waiting < _BYTES_IN_FLIGHT and config.rows * config.depth < _shape(norm)[1]
+    return config.threads * config.vector * min(*loaded, stored) >= _SECTOR_BYTES and not is_shallow
 
 
 def _fits(norm: Norm, config: Config, loaded_bytes: int) -> bool:

@@ -31,12 +31,15 @@ _HALF = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 
 def may_start(op: Op) -> bool:
     """Whether a body that holds `op` is worth rewriting for this pattern alone."""
-    return op.name in PATTERN.roots and "pallas_norm" in options.current().algorithm
+    return op.name in PATTERN.roots and _has_kernels()
+
+
+def _has_kernels() -> bool:
+    return bool(card.current() or options.current().interpret)
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    wanted = card.current() or options.current().interpret
-    if not wanted or op.is_backward or (x := recognition.input_of(graph, op)) is None:
+    if not _has_kernels() or op.is_backward or (x := recognition.input_of(graph, op)) is None:
         return None
     reading, outcome = Reading(graph, x), None
     for value in reversed(reading.found):  # The most steps first.
