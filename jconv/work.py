@@ -23,6 +23,7 @@ import numpy as np
 
 from jconv import activations, formulas
 from jconv.layout import Role
+from jconv.rounding import round_operand
 from jconv.spec import ConvSpec, Pass
 
 Arrays = Mapping[str, jax.Array]
@@ -190,17 +191,20 @@ class Work:
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
         h = self.prologue(arrays)
-        u = convolve({"x": h, "w": arrays["w"]})["y"].astype(wide)
-        u = u + self.spread(arrays["bias"], "y") if "bias" in arrays else u
+        bare = convolve({"x": h, "w": arrays["w"]})["y"]
+        u = bare.astype(wide) + self.spread(arrays["bias"], "y") if "bias" in arrays else bare.astype(wide)
         z = u * self.spread(arrays["gain"], "y") if "gain" in arrays else u
         z = z + arrays["residual"].astype(wide) if "residual" in arrays else z
         results = {"h": h, "y": activations.resolve("activation", self.activation)(z).astype(narrow)}
         results |= {name: array.astype(narrow) for name, array in (("z", z), ("u", u)) if name in self.results}
         if "sum" in self.results:
-            # XLA merges two reductions only if they read the same array, and gives each its own view of a product.
-            y = (jax.lax.optimization_barrier(results["y"]) if self.spec.is_plain_product else results["y"]).astype(
-                wide
-            )
+            y = results["y"]
+            if self.spec.is_plain_product:
+                # XLA merges two reductions only if they read the same array, and gives each its own view of a product.
+                y = jax.lax.optimization_barrier(y)
+            elif bare.dtype != narrow or self.steps[-2] != "conv":  # XLA would sum the values before their rounding.
+                y = round_operand(y, narrow, wide)
+            y = y.astype(wide)
             results |= {"sum": self.channel_sums(y), "squares": self.channel_sums(y * y)}
         return results
 

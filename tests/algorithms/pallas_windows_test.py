@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import testing
-from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic import launch, windows
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.windows import search
 from jconv.ops.shared.checks import check_call
@@ -20,7 +20,7 @@ from jconv.primitives.requests import takes_steps
 from jconv.work import Work
 from tests.algorithms import layers
 from tests.algorithms import pallas_pointwise_test as pointwise
-from tests.algorithms.pallas_rows_test import needs_gpu, unchecked
+from tests.algorithms.pallas_rows_test import needs_gpu
 from tests.cases import ON_GPU, Case, random, sample, three_passes
 
 WINDOWS = "pallas_windows"
@@ -102,7 +102,7 @@ class ResultsTest(pointwise.ProductTestCase):
 
     def setUp(self):
         super().setUp()
-        self.enter_context(unchecked())
+        self.enter_context(mock.patch.object(windows, "_wins_filter_grad", return_value=True))
 
     @parameterized.parameters(sample(range(100), 100 if ON_GPU else 1))
     def test_random_layers(self, seed):
@@ -163,10 +163,34 @@ class ResultsTest(pointwise.ProductTestCase):
             np.testing.assert_array_equal(got[~finite], want[~finite], name)
             self.assert_close(got[finite], want[finite], name)
 
-    def test_a_norm_leaves_the_padding_zero(self):
-        case = Case((33, 28, 27, 144) if ON_GPU else (1, 5, 6, 8), (3, 1), 24, padding=1, dtype="float16")
-        self.check_fused(case, [*pointwise.NORM, "bias"], input_activation="sigmoid", moments=True)
+    @parameterized.parameters((1, True), (2, True), (2, False))
+    def test_between_two_batch_norms(self, stride, sums_the_filter_grad):
+        case = Case((33, 28, 27, 144) if ON_GPU else (1, 5, 6, 8), (3, 1), 24, 1, stride, 1, dtype="float16")
+        first = lambda problem, real=windows.configs: real(problem)[
+            not sums_the_filter_grad and "dw" in problem.work.results :
+        ]
+        with mock.patch.object(windows, "configs", first):
+            self.check_fused(case, [*pointwise.NORM, "bias"], input_activation="sigmoid", moments=True)
         self.assertEqual(self.taken, [True, True])
+
+    @parameterized.parameters(
+        sample(
+            [
+                Case((2, 9, 8, 16), (3, 3), 8, stride=2, padding=1),
+                Case((2, 8, 6, 24), (1, 1), 8, stride=2),
+                Case((1, 10, 7, 32), (4, 3), 16, 4, stride=(3, 1), padding="SAME", flip=True),
+                Case((3, 70, 8), (5,), 16, stride=4, dilation=2, padding=((5, -1),)),
+                Case((1, 5, 4, 6, 8), (2, 3, 1), 8, stride=(2, 1, 3), padding="SAME"),
+            ],
+            5 * ON_GPU or 2,
+        )
+    )
+    def test_the_phases_of_a_strided_input_gradient(self, case):
+        case = case.replace(dtype="float16")
+        (x, w), keywords = case.operands(), case.keywords
+        dy = random(testing.conv(x, w, **keywords).shape, case.dtype, seed=2)
+        got = jconv.conv_input_grad(dy, w, x.shape, **keywords, algorithm=WINDOWS)
+        self.assert_close(got, testing.conv_input_grad(dy, w, x.shape, **keywords))
 
     @needs_gpu
     def test_float32_arrays_with_half_products(self):
@@ -206,14 +230,24 @@ class PlanningTest(parameterized.TestCase):
         with self.assertRaisesRegex(jconv.UnsupportedError, reason):
             conv.trace(*case.operands()).lower(lowering_platforms=("cuda",))
 
-    def test_unasked_it_is_neither_picked_nor_given_steps(self):
-        x, w = jax.ShapeDtypeStruct((128, 28, 28, 128), "float16"), jax.ShapeDtypeStruct((3, 3, 128, 128), "float16")
+    @parameterized.parameters(
+        (Case((128, 28, 28, 128), (3, 3), 128, padding=1), [WINDOWS] * 3),
+        (Case((128, 28, 28, 192), (3, 3), 192, 8, stride=2, padding=1), [WINDOWS] * 3),
+        (Case((2, 32, 32, 32, 64), (3, 3, 3), 64, padding=1), [WINDOWS] * 3),
+        (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), ["xla"] * 3),
+        (Case((128, 28, 28, 128), (1, 1), 128), ["matmul"] * 3),
+    )
+    def test_what_an_h100_runs_unasked(self, case, algorithms):
+        w = (*case.taps, case.x[-1] // case.groups, case.out)
         with jconv.options(target="sm_90"):
-            self.assertIn("only by name", jconv.plan(x, w, padding=1).forward.rejected[WINDOWS])
-            for algorithm in None, WINDOWS:
-                call = check_call(x.shape, w.shape, (x.dtype, w.dtype), padding=1, algorithm=algorithm)
-                join = Work(call.spec, ("x", "w", "input_residual"), ("y", "sum", "squares"), "relu")
-                self.assertEqual(takes_steps(join, call.options), algorithm is not None)
+            plan = jconv.plan(*(jax.ShapeDtypeStruct(shape, "float16") for shape in (case.x, w)), **case.keywords)
+        self.assertEqual([each.algorithm for each in (plan.forward, plan.input_grad, plan.filter_grad)], algorithms)
+
+    def test_it_wants_an_epilogue_but_leaves_a_prologue_to_the_layer_before(self):
+        with jconv.options(target="sm_90"):
+            call = check_call((128, 28, 28, 128), (3, 3, 128, 128), (np.dtype("float16"),) * 2, padding=1)
+        self.assertTrue(takes_steps(Work(call.spec, ("x", "w", "bias"), ("y",), None, "relu"), call.options))
+        self.assertFalse(takes_steps(Work(call.spec, ("x", "w", "input_bias"), ("y",), "relu"), call.options))
 
 
 class LoweringTest(parameterized.TestCase):

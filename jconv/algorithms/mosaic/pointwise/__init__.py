@@ -17,10 +17,15 @@ from jconv.algorithms.mosaic.pointwise.search import Config
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FilterGrad, Product
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
-from jconv.work import ROLE_OF
+from jconv.work import ROLE_OF, Work
 
 _TUNING_CANDIDATES = 8
 _LEAST_US, _LEAST_GAIN_US = 16, 1  # Of `cost.unfused_us`, which is the least that XLA could take.
+
+
+def is_small(work: Work, arch: Arch) -> bool:
+    """Whether its time goes to launches more than to passes over memory."""
+    return cost.unfused_us(work, arch) < _LEAST_US
 
 
 def _priority(problem: Problem) -> int:
@@ -28,7 +33,7 @@ def _priority(problem: Problem) -> int:
     work, spec, arch = problem.work, problem.spec, Arch.of(problem.device)
     if not spec.is_pointwise or not work.is_fused or why_not(problem):
         return 0
-    if (work.activation and "y" not in work.results) or cost.unfused_us(work, arch) < _LEAST_US:
+    if (work.activation and "y" not in work.results) or is_small(work, arch):
         return 0
     flat = patches.flattened(work)
     us = search.expected_us(flat, problem.out_dtype, arch, search.ranked(flat, problem.out_dtype, arch)[0])

@@ -53,7 +53,7 @@ def run_blocks(
     """`shapes` are those of the full results, and `depth` is how far the prologue reads its vectors."""
     config, names, tiles = tiling.config, tiling.arrays, tiling.counts[2]
     width, shares = tiles * config.columns, CONSUMERS * tiling.lanes
-    operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles, "w")}
+    operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles, *tiling.tables)}
     operands |= {"before": {}, "after": {}}
     for name in filter(CHANNELS_OF.get, arrays):
         is_before = tiling.is_forward == (CHANNELS_OF[name] == "x")

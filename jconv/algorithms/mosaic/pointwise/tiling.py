@@ -70,6 +70,11 @@ class Product:
     consumer_registers = 240
 
     @property
+    def tables(self) -> tuple[str, ...]:
+        """What it reads beside the rows and the steps' vectors."""
+        return ("w",)
+
+    @property
     def is_forward(self) -> bool:
         return "y" in self.work.results
 

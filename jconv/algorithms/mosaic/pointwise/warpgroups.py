@@ -15,7 +15,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.pointwise import panels, sums
 from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, Product
@@ -39,6 +38,11 @@ class Warpgroup:
         return panels.turns(self.tiling.counts[0], self.lane, self.tiling.lanes)
 
     @property
+    def steps(self) -> jax.Array:
+        """In all of the block's turns."""
+        return panels.turns(self.tiling.counts[0], self.lane, self.tiling.lanes) * self.tiling.counts[1]
+
+    @property
     def left(self) -> jax.Array:
         return self.tile * self.tiling.config.columns
 
@@ -48,10 +52,9 @@ class Warpgroup:
 
 class Producer(Warpgroup):
     def run(self) -> None:
-        steps = self.tiling.counts[1]
         if self.tiling.config.keeps_filter:
-            panels.repeat(steps, lambda k: self.fetch_filter(k, k, self.barriers["w"]))
-        pl.loop(0, self.turns * steps)(self.fetch)
+            panels.repeat(self.tiling.counts[1], lambda k: self.fetch_filter(k, k, self.barriers["w"]))
+        pl.loop(0, self.steps)(self.fetch)
 
     def fetch(self, step: jax.Array) -> None:
         tiling = self.tiling
@@ -109,14 +112,10 @@ class Consumer(Warpgroup):
             pl.when(self.index == 0)(lambda: plgpu.barrier_arrive(self.barriers["summed"]))
 
     def turn(self, dw: Ref | None, turn: jax.Array, shares: list[Cells]) -> list[Cells]:
-        config, steps = self.tiling.config, self.tiling.counts[1]
+        config = self.tiling.config
 
         def product(totals: Ref) -> jax.Array:
-            if config.is_joint:  # Where a step's panels go in `dz` must be known now.
-                for k in range(steps):
-                    self.step(totals, turn, k)
-            else:
-                panels.repeat(steps, functools.partial(self.step, totals, turn))
+            self.take_steps(totals, turn)
             return totals[...]
 
         totals = pl.run_scoped(product, plgpu.ACC((config.rows, config.columns), self.tiling.work.spec.sum_dtype))
@@ -129,6 +128,13 @@ class Consumer(Warpgroup):
             plgpu.commit_smem()  # Every warp reads all the rows, so all must be done before any writes the next.
         return shares
 
+    def take_steps(self, totals: Ref, turn: jax.Array) -> None:
+        if self.tiling.config.is_joint:  # Where a step's panels go in `dz` must be known now.
+            for k in range(self.tiling.counts[1]):
+                self.step(totals, turn, k)
+        else:
+            panels.repeat(self.tiling.counts[1], functools.partial(self.step, totals, turn))
+
     def step(self, totals: Ref, turn: jax.Array, k: Index) -> None:
         tiling = self.tiling
         step = turn * tiling.counts[1] + k
@@ -136,7 +142,7 @@ class Consumer(Warpgroup):
         plgpu.barrier_wait(self.barriers["filled"].at[slot])
         self.multiply_stage(totals, turn, k, step, slot)
         plgpu.wgmma_wait(0)
-        is_refilled = step + tiling.stages < self.turns * tiling.counts[1]
+        is_refilled = step + tiling.stages < self.steps
         pl.when(is_refilled)(lambda: plgpu.barrier_arrive(self.barriers["freed"].at[slot]))
 
     def multiply_stage(self, totals: Ref, turn: jax.Array, k: Index, step: jax.Array, slot: jax.Array) -> None:
@@ -157,14 +163,13 @@ class Consumer(Warpgroup):
         w = self.smem["w"].at[k if self.tiling.config.keeps_filter else slot, i]
         return w.transpose((1, 0)) if self.tiling.filter_is_transposed else w
 
-    def entered(self, lefts: dict[str, Ref], left: Index, wanted: Mask = lambda: None) -> jax.Array:
+    def entered(self, lefts: dict[str, Ref], left: Index) -> jax.Array:
         cells = {name: panels.read(panel) for name, panel in lefts.items()}
         first = cells[self.tiling.arrays.lefts[0]]
         if not self.tiling.has_prologue:
             return first
         steps = Steps(self.tiling.work, panels.spread(self.gmem["before"], left, first.shape))
-        operand = steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None)
-        return masked(wanted(), operand).astype(first.dtype)
+        return steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None).astype(first.dtype)
 
     def multiply(self, totals: Ref, operand: jax.Array, w: Ref) -> None:
         if not self.interpret:

@@ -1,8 +1,9 @@
 """Dense and grouped layers as implicit matrix products on the tensor cores, in half precision or int8.
 
-The pipelines and the steps are those of `pointwise`. `tiling` says how a layer becomes a product, `boxes` where its
-operands lie, and `search` which tiles to try. Groups share tiles of a filter with zeros between them. Those would
-spread an infinity or a NaN, so a result that shows one is computed again, as `nonfinite` describes.
+The pipelines and the epilogue are those of `pointwise`. A prologue would be redone for every tap, which takes longer
+than a pass over memory, so XLA writes its result first. `tiling` says how a layer becomes a product, `boxes` where its
+operands lie, and `cost` and `search` which tiles to try. Groups share tiles of a filter with zeros between them. Those
+would spread an infinity or a NaN, so a result that shows one is computed again, as `nonfinite` describes.
 """
 
 import dataclasses
@@ -14,27 +15,58 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.windows import search
-from jconv.algorithms.mosaic.windows.tiling import FilterGrad, FilterGradConfig, Product, ProductConfig, folded_size
-from jconv.algorithms.portable import nonfinite, phases
+from jconv.algorithms.mosaic import launch, pointwise
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.windows import cost, search
+from jconv.algorithms.mosaic.windows.tiling import (
+    FilterGrad,
+    FilterGradConfig,
+    Product,
+    ProductConfig,
+    folded_size,
+    has_phases,
+)
+from jconv.algorithms.portable import nonfinite, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
-from jconv.spec import ConvSpec
-from jconv.work import ROLE_OF, Arrays, Work
+from jconv.work import BESIDE_X, PROLOGUE, ROLE_OF, Arrays, Work
 
 _TUNING_CANDIDATES = 8
 _SUMS_AGAIN = 3  # The runs of `_exactly`.
-
-TRAITS = Traits(fuses=True, opaque=True, prepares_filter=True, is_untried=True)
+_MOST_PHASES = 2**12
+_LEAST_ROWS = 32  # Of a 1x1 layer that is worth a kernel of its own.
+_BENEFIT = 1.15  # Of the doubt, since each call to cuDNN also cuts the CUDA graph that XLA makes of a step.
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """One for each kernel. A strided input gradient has none: each of its phases takes its own best guess."""
+    """One for each kernel. Beside a product, a filter gradient without one is left to cuDNN."""
 
     product: ProductConfig | None = None
     filter_grad: FilterGradConfig | None = None
+
+
+def _priority(problem: Problem) -> int:
+    work, spec, arch = problem.work, problem.spec, Arch.of(problem.device)
+    if not spec.is_dense or why_not(problem):
+        return 0
+    if spec.is_integer:
+        return 1
+    if work.passes == ("forward",) and work.has_prologue and "sum" not in work.results:
+        return 0  # It saves nothing by those steps, and the layer before it may.
+    if spec.is_pointwise and spec.groups == 1:  # Only where it spares cuBLAS a second launch, for the epilogue.
+        is_small = spec.batch * math.prod(spec.size) >= _LEAST_ROWS and pointwise.is_small(work, arch)
+        if not (is_small and work.is_fused and work.results == ("y",)):
+            return 0
+    last, best = _channels_last(problem), configs(problem)[0]
+    if not best.product:
+        return int(_wins_filter_grad(last))
+    tiling = _tiled(last, best.product)
+    theirs = cost.library_us(last.spec, problem.pass_name, arch) + cost.epilogue_us(tiling)
+    return int(cost.product_us(tiling) < _BENEFIT * theirs)
+
+
+TRAITS = Traits(fuses=True, opaque=True, prepares_filter=True, priority=_priority)
 
 
 def why_not(problem: Problem) -> str | None:
@@ -48,12 +80,14 @@ def why_not(problem: Problem) -> str | None:
     gives = [spec.sum_dtype] if spec.is_integer else [spec.compute_dtype, spec.sum_dtype]
     if problem.pass_name != "filter_grad" and problem.out_dtype not in gives:
         return f"it gives {' or '.join(dtype.name for dtype in gives)}, not {problem.out_dtype.name}"
-    if "h" in work.results:
-        return "its windows overlap, so it does not write their input"
-    if not problem.is_one_pass and (problem.pass_name == "filter_grad" or _is_by_phases(problem)):
-        return "it takes a filter gradient alone, or a strided input gradient, only as a bare pass"
+    if "h" in work.results or "h" in work.operands:
+        return "it leaves its prologue to XLA, and so saves nothing by writing that"
+    if problem.pass_name == "filter_grad" and work.is_fused:
+        return "it takes a filter gradient alone only as a bare pass"
     if spec.dwarfed_by((spec.batch, *folded_size(spec), spec.in_channels)):
         return "padding its input to whole strides would take too much memory"
+    if has_phases(work) and math.prod(spec.stride) > _MOST_PHASES:
+        return f"its strides make more than {_MOST_PHASES} phases"
     if spec.batch * max(map(math.prod, (spec.size, spec.out_size))) >= 2**30:
         return "it counts positions in an int32"
     return None
@@ -61,35 +95,33 @@ def why_not(problem: Problem) -> str | None:
 
 def configs(problem: Problem) -> list[Config]:
     problem, arch = _channels_last(problem), launch.arch_for(problem)
-    if _is_by_phases(problem):
-        return [Config()]
-    grads = search.filter_grads(problem.spec, arch) if "filter_grad" in problem.work.passes else [None]
+    work, grads = problem.work, list[FilterGradConfig | None]()
+    if "filter_grad" in work.passes:
+        grads += search.filter_grads(problem.spec, arch)
     if problem.pass_name == "filter_grad":
         return [Config(None, each) for each in grads[:_TUNING_CANDIDATES]]
-    products = search.products(_of_product(problem.work), problem.out_dtype, arch)
-    return [Config(each, grads[0]) for each in products[:_TUNING_CANDIDATES]]
+    if grads and xla.why_not(problem.passes[-1]) is None:
+        grads.insert(_wins_filter_grad(problem), None)
+    products = search.products(_of_product(work), problem.out_dtype, arch, bool(grads) and work.has_prologue)
+    first, *others = grads[:2] or [None]
+    found = [Config(products[0], first), *(Config(products[0], each) for each in others)]
+    return [*found, *(Config(each, first) for each in products[1:])][:_TUNING_CANDIDATES]
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
     """Copies of arrays that do not lie as the kernels read them, the filter's tiles, and any second computation."""
-    spec, last, arch = problem.spec, _channels_last(problem), launch.arch_for(problem)
+    work, spec, last = problem.work, problem.spec, _channels_last(problem)
     x, y, size = math.prod(spec.x_shape), math.prod(spec.y_shape), spec.compute_dtype.itemsize
-    writes_operands = problem.work.is_fused and bool(config.filter_grad)
-    total = size * (x + y) * (writes_operands + (spec.layout != last.spec.layout))
-
-    def copy(layer: ConvSpec, channels: int) -> int:
-        shape = layer.batch, *folded_size(layer), channels
-        return size * math.prod(shape) * (shape != layer.x_shape or (layer.rank == 3 and max(layer.stride) > 1))
-
+    total = size * (x * work.has_prologue + y * _has_dz(work) + (x + y) * (spec.layout != last.spec.layout))
     if config.product:
-        product = Product(_of_product(last.work), problem.out_dtype, arch, config.product)
-        total += copy(product.cover.layer, product.left_channels) + size * math.prod(product.cover.filter_shape)
-        total += product.cover.mixes_groups * _SUMS_AGAIN * 4 * max(x, y)
+        cover = (product := _tiled(last, config.product)).cover
+        total += cost.folded_bytes(cover.layer, product.left_channels) + size * math.prod(cover.filter_shape)
+        total += (cover.mixes_groups * _SUMS_AGAIN + (not cover.is_written_in_place)) * 4 * max(x, y)
     if config.filter_grad:
-        cover = (grad := FilterGrad(last.spec, arch, config.filter_grad)).cover
-        total += copy(cover.layer, cover.aligned_inputs) + 4 * grad.lanes * math.prod(cover.filter_shape)
+        cover = (grad := FilterGrad(last.spec, launch.arch_for(problem), config.filter_grad)).cover
+        total += cost.folded_bytes(cover.layer, cover.aligned_inputs) + 4 * grad.lanes * math.prod(cover.filter_shape)
         total += cover.is_ragged * size * (x + y)
-    return total + _is_by_phases(problem) * (problem.out_dtype.itemsize + _SUMS_AGAIN * 4 * (spec.groups > 1)) * x
+    return total
 
 
 def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Array]:
@@ -98,19 +130,19 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     arrays, results = dict(zip(work.operands, operands)), dict[str, jax.Array]()
     for name in filter(ROLE_OF.get, work.operands):
         arrays[name] = given.convert(ROLE_OF[name], arrays[name].astype(spec.compute_dtype), spec.layout)
+    if "y" in work.results:
+        arrays["x"] = work.prologue(arrays)
+    elif _has_dz(work):
+        dz = work.dz(arrays).astype(spec.compute_dtype)
+        arrays["dy"] = lax.optimization_barrier(dz) if work.gate == "z" else dz  # As in `Work.reference`.
     if "dbias" in work.results:
-        results["dbias"] = work.channel_sums(work.dz(arrays))
-    if config.filter_grad:
-        arrays["dy"] = work.dz(arrays).astype(spec.compute_dtype) if work.is_fused else arrays["dy"]
-        h = arrays["h"] if "h" in arrays else work.prologue(arrays)
-        tiling = FilterGrad(spec, launch.arch_for(problem), config.filter_grad)
-        results["dw"] = _filter_grad(tiling, h, arrays["dy"], problem.interpret).astype(problem.out_dtypes[-1])
+        results["dbias"] = work.channel_sums(arrays["dy"].astype(spec.sum_dtype))
     if config.product:
-        tiled = Product(_of_product(work), problem.out_dtype, launch.arch_for(problem), config.product)
+        tiled = _tiled(problem, config.product)
         results |= _product(tiled, {name: arrays[name] for name in tiled.work.operands}, problem.interpret)
-    elif _is_by_phases(problem):
-        results["dx"] = phases.input_grad(
-            functools.partial(_phase, problem), spec, arrays["dy"], arrays["w"], merge=True
+    if "dw" in work.results:
+        results["dw"] = _filter_grad(
+            problem.passes[-1], config.filter_grad, results.get("h", arrays["x"]), arrays["dy"]
         )
     return [spec.layout.convert(ROLE_OF[n], results[n], given) if n in ROLE_OF else results[n] for n in work.results]
 
@@ -130,38 +162,48 @@ def _product(tiling: Product, arrays: dict[str, jax.Array], interpret: bool) -> 
         return {out: sums if tiling.is_forward else sums.astype(tiling.out_dtype)}
 
     again = lambda: {name: a.astype(wanted[name].dtype) for name, a in work.reference(arrays, convolve).items()}
-    return lax.cond(jnp.isfinite(total).all(), lambda: wanted, again)
+    return results | lax.cond(jnp.isfinite(total).all(), lambda: wanted, again)
 
 
-def _filter_grad(tiling: FilterGrad, x: jax.Array, dy: jax.Array, interpret: bool) -> jax.Array:
+def _filter_grad(problem: Problem, config: FilterGradConfig | None, x: jax.Array, dy: jax.Array) -> jax.Array:
     """Past the last output, a box multiplies inputs that this tap never reads by the zeros that stand for `dy`."""
     from jconv.algorithms.mosaic.windows import filter_grad
 
-    bare = functools.partial(filter_grad.run, tiling=tiling, interpret=interpret)
+    if config is None:
+        return xla.run(problem, None, x, dy)
+    tiling = FilterGrad(problem.spec, launch.arch_for(problem), config)
+    bare = functools.partial(filter_grad.run, tiling=tiling, interpret=problem.interpret)
     dw = bare(x, dy)
-    return lax.cond(jnp.isfinite(dw).all(), lambda: dw, lambda: _exactly(bare, x, dy)) if tiling.cover.is_ragged else dw
+    if tiling.cover.is_ragged:
+        dw = lax.cond(jnp.isfinite(dw).all(), lambda dw: dw, lambda _: _exactly(bare, x, dy), dw)
+    return dw.astype(problem.out_dtype)
 
 
 def _exactly(bare: Callable[[jax.Array, jax.Array], jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
     return nonfinite.restored(bare, a, b, bare(nonfinite.zeroed(a), b))
 
 
-def _phase(problem: Problem, spec: ConvSpec, dy: jax.Array, w: jax.Array) -> jax.Array:
-    problem = problem.replace(spec=spec, work=Work.of(spec, "forward"))
-    return run(problem, configs(problem)[0], dy, w)[0]
+def _wins_filter_grad(problem: Problem) -> bool:
+    spec, arch = problem.spec, launch.arch_for(problem)
+    ours = cost.filter_grad_us(FilterGrad(spec, arch, search.filter_grads(spec, arch)[0]))
+    return problem.interpret or problem.deterministic or ours < _BENEFIT * cost.library_us(spec, "filter_grad", arch)
+
+
+def _tiled(problem: Problem, config: ProductConfig) -> Product:
+    return Product(_of_product(problem.work), problem.out_dtype, launch.arch_for(problem), config)
 
 
 def _of_product(work: Work) -> Work:
-    """The product kernel's share. For the filter gradient XLA writes `dz`, which then serves as `dy` here too."""
-    results = tuple(name for name in work.results if name not in ("dw", "dbias"))
-    if "dw" not in work.results:
-        return work.replace(results=results)
-    operands = tuple(name for name in work.operands if name not in ("gate", "y", "dsum", "dsquares"))
-    return work.replace(operands=operands, results=results, activation=None)
+    """The product kernel's share: all but the filter gradient, and the steps on its left operand."""
+    without = lambda names, *dropped: tuple(name for name in names if name not in dropped)
+    if "y" in work.results:
+        return work.replace(operands=without(work.operands, *PROLOGUE, *BESIDE_X), input_activation=None)
+    operands = without(work.operands, "gate", "y", "dsum", "dsquares")
+    return work.replace(operands=operands, results=without(work.results, "dw", "dbias"), activation=None)
 
 
-def _is_by_phases(problem: Problem) -> bool:
-    return problem.pass_name == "input_grad" and max(problem.spec.stride) > 1
+def _has_dz(work: Work) -> bool:
+    return "gate" in work.operands or "dsum" in work.operands
 
 
 def _channels_last(problem: Problem) -> Problem:

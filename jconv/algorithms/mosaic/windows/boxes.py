@@ -24,25 +24,42 @@ Box = tuple[int, ...]
 
 
 def folded(x: jax.Array, layer: ConvSpec, channels: int, interpret: bool) -> jax.Array:
-    """The input as (batch, cell, phase, *cells, phases and channels), since the copy engine takes no strides.
-
-    That is how it lies anyway, if the strides divide its sizes. But a copy has five axes at most, so in 3-D all the
-    phases move to the last.
-    """
+    """The input, in whole strides."""
     x = panels.padded(x, layer.batch, *folded_size(layer), channels)
     if interpret:  # It misreads from before an array's start.
         widths = [(margin * stride, 0) for margin, stride in zip(_margins(layer), layer.stride)]
         x = jnp.pad(x, [(0, 0), *widths, (0, 0)])
-    cells = [n // stride for n, stride in zip(x.shape[1:], layer.stride)]
-    x = x.reshape(layer.batch, *itertools.chain(*zip(cells, layer.stride)), channels)
-    x = x.transpose(0, 1, 3, 5, 2, 4, 6, 7) if layer.rank == 3 else x
-    return x.reshape(layer.batch, cells[0], *layer.stride[: _has_phase_axis(layer)], *cells[1:], -1)
+    return _in_cells(x, layer.stride)
+
+
+def _in_cells(x: jax.Array, strides: Box) -> jax.Array:
+    """As (batch, cell, phase, *cells, phases and channels), since the copy engine takes no strides.
+
+    That is how it lies anyway. But a copy has five axes at most, so in 3-D all the phases move to the last.
+    """
+    cells = [n // stride for n, stride in zip(x.shape[1:], strides)]
+    x = x.reshape(len(x), *itertools.chain(*zip(cells, strides)), -1)
+    x = x.transpose(0, 1, 3, 5, 2, 4, 6, 7) if len(strides) == 3 else x
+    return x.reshape(len(x), cells[0], *strides[: _has_phase_axis(strides)], *cells[1:], -1)
 
 
 def as_output(array: jax.Array, cover: Cover) -> jax.Array:
     """With channels that the copy engine's strides can step over. On an axis of their own, it clips a tile's."""
+    if max(cover.phases) > 1:  # Past one phase's channels lie the next one's, so nothing clips.
+        return _in_cells(panels.padded(array, *_in_whole_strides(cover), cover.filter_shape[2]), cover.phases)
     array = panels.padded(array, *cover.extent, cdiv(array.shape[-1], OUTPUT_ALIGNMENT) * OUTPUT_ALIGNMENT)
     return array.reshape(*cover.extent, cover.tiles, cover.pitch) if cover.pitch < cover.columns else array
+
+
+def from_output(array: jax.Array, cover: Cover) -> jax.Array:
+    """The inverse of `as_output`."""
+    if cover.layer.rank == 3:
+        array = array.reshape(*cover.extent, *cover.phases, -1).transpose(0, 1, 4, 2, 5, 3, 6, 7)
+    return array.reshape(*_in_whole_strides(cover), -1)[*map(slice, (*cover.written, cover.layer.out_channels))]
+
+
+def _in_whole_strides(cover: Cover) -> Box:
+    return tuple(cells * phases for cells, phases in zip(cover.extent, (1, *cover.phases)))
 
 
 def spaced(array: jax.Array, cover: Cover) -> jax.Array:
@@ -102,9 +119,10 @@ def filter_tap(cover: Cover, taps: Sequence[Index], i: int) -> Index:
 
 
 def output_window(gmem: Ref, cover: Cover, at: Sequence[Index], tile: Index, left: Index, width: int) -> Ref:
-    """Of an array `as_output`. `left` counts from the start of the tile."""
-    channels = (tile, pl.ds(left, width)) if cover.pitch < cover.columns else (pl.ds(tile * cover.pitch + left, width),)
-    return gmem.at[*map(pl.ds, at, cover.box), *channels]
+    """Of an array `as_output`. `at` is a corner, and then any phases. `left` counts from the start of the tile."""
+    if cover.pitch < cover.columns:
+        return gmem.at[*map(pl.ds, at, cover.box), tile, pl.ds(left, width)]
+    return _window(gmem, cover.phases, at, at[len(cover.box) :], cover.box, tile * cover.pitch + left, width)
 
 
 def input_window(
@@ -117,16 +135,23 @@ def input_window(
         cell, phase = panels.divided(taps[axis] * layer.dilation[axis] + (margin * stride - low), stride)
         starts.append(at[1 + axis] + cell - (0 if interpret else margin))
         phases.append(phase)
-    apart, pitch = _has_phase_axis(layer), gmem.shape[-1]
-    for phase, stride in zip(phases[apart:], layer.stride[apart:]):
+    return _window(gmem, layer.stride, starts, phases, cover.halo, left, cover.depth)
+
+
+def _window(
+    gmem: Ref, strides: Box, starts: Sequence[Index], phases: Sequence[Index], box: Box, left: Index, width: int
+) -> Ref:
+    """Of an array `_in_cells`."""
+    apart, pitch = _has_phase_axis(strides), gmem.shape[-1]
+    for phase, stride in zip(phases[apart:], strides[apart:]):
         pitch //= stride
         left += phase * pitch
-    images, first, *rest = map(pl.ds, starts, cover.halo)
-    return gmem.at[images, first, *phases[:apart], *rest, pl.ds(left, cover.depth)]
+    images, first, *rest = map(pl.ds, starts, box)
+    return gmem.at[images, first, *phases[:apart], *rest, pl.ds(left, width)]
 
 
-def _has_phase_axis(layer: ConvSpec) -> bool:
-    return layer.rank == 2 and layer.stride[0] > 1
+def _has_phase_axis(strides: Box) -> bool:
+    return len(strides) == 2 and strides[0] > 1
 
 
 def _margins(layer: ConvSpec) -> list[int]:
@@ -140,7 +165,7 @@ def inside(box: Box, starts: Sequence[Index], strides: Box, sizes: Box, shape: t
     for cells, start, stride, size in zip(*map(swapped, (box, starts, strides, sizes))):
         below //= cells
         place = (lax.shift_right_logical(row, np.int32(below.bit_length() - 1)) & (cells - 1)) * stride + start
-        tests += [place >= 0, place < size]
+        tests.append(place < size)
     return functools.reduce(lax.bitwise_and, tests)
 
 

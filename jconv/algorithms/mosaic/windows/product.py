@@ -1,12 +1,11 @@
 """The forward pass and the input gradient, on the pipeline and the steps of `pointwise.product`.
 
-Without a prologue the tensor cores read the left operand where the copy engine put it. With one, each tap's rows pass
-through registers, where those of the padding are set to zero again.
+The tensor cores read the left operand where the copy engine put it.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.pointwise import panels, warpgroups
 from jconv.algorithms.mosaic.pointwise import product as pointwise
 from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
@@ -21,7 +21,7 @@ from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS
 from jconv.algorithms.mosaic.pointwise.warpgroups import Mask
 from jconv.algorithms.mosaic.steps import Cells
 from jconv.algorithms.mosaic.windows import boxes
-from jconv.algorithms.mosaic.windows.tiling import Product
+from jconv.algorithms.mosaic.windows.tiling import PhasedCover, Product
 from jconv.work import CHANNELS_OF
 
 
@@ -33,21 +33,26 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
     laid |= {name: boxes.as_output(arrays[name], cover) for name in names.tiles} | {"w": _filter(arrays["w"], tiling)}
     after = "y" if tiling.is_forward else "x"
     laid |= {name: boxes.spaced(array, cover) for name, array in arrays.items() if CHANNELS_OF.get(name) == after}
-    output = jax.eval_shape(lambda: boxes.as_output(jnp.zeros(layer.y_shape), cover))
-    shapes, smem, roles = dict.fromkeys(names.outputs, output.shape), _buffers(tiling, interpret), (Producer, Consumer)
+    roles: tuple[type[Producer], type[Consumer]] = Producer, Consumer
+    if isinstance(cover, PhasedCover):
+        order, taps, starts = cover.schedule()
+        laid |= {"w": laid["w"][order], "taps": jnp.asarray(taps), "starts": jnp.asarray(starts)}
+        roles = PhasedProducer, PhasedConsumer
+    laid["w"] = laid["w"].reshape(-1, laid["w"].shape[-1])
+    output = jax.eval_shape(lambda: boxes.as_output(jnp.zeros((*cover.written, layer.out_channels)), cover))
+    shapes, smem = dict.fromkeys(names.outputs, output.shape), _buffers(tiling, interpret)
     given = pointwise.run_blocks(arrays | laid, shapes, cover.covered, tiling, smem, *roles, "windows", interpret)
-    outputs = {name: given[name].reshape(*cover.extent, -1)[..., : layer.out_channels] for name in names.outputs}
+    outputs = {name: boxes.from_output(given[name], cover) for name in names.outputs}
     return outputs | {name: boxes.packed(given[name], cover) for name in names.totals}
 
 
 def _filter(w: jax.Array, tiling: Product) -> jax.Array:
-    """One matrix, tap under tap. A dense filter that whole tiles cover lies so already, for either pass."""
+    """A matrix for each tap. A dense filter that whole tiles cover lies so already, for either pass."""
     spec = tiling.work.spec
     w = w.reshape(math.prod(spec.taps), -1, spec.groups, spec.multiplier)
     w = (w if tiling.is_forward else w.swapaxes(1, 3)).reshape(len(w), tiling.cover.inputs, -1)
     w = boxes.banded_filter(w, tiling.cover)
-    w = w.swapaxes(1, 2) if tiling.filter_is_transposed else w
-    return w.reshape(-1, w.shape[-1])
+    return w.swapaxes(1, 2) if tiling.filter_is_transposed else w
 
 
 def _buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
@@ -67,9 +72,16 @@ class _InBoxes(warpgroups.Warpgroup):
 
 
 class Producer(_InBoxes, warpgroups.Producer):
+    def reads(self, k: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        """A step's first tap along each axis, and its first input among those of the tile."""
+        return boxes.step(self.tiling.cover, k)
+
+    def filter_tap(self, k: jax.Array, i: int) -> Index:
+        return boxes.filter_tap(self.tiling.cover, self.reads(k)[0], i)
+
     def fetch_lefts(self, turn: jax.Array, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
         cover = self.tiling.cover
-        (taps, summed), first = boxes.step(cover, k), cover.first_input(self.tile)
+        (taps, summed), first = self.reads(k), cover.first_input(self.tile)
         for consumer in range(CONSUMERS):
             at = self.top(turn, consumer)
             for name in self.tiling.arrays.lefts:
@@ -79,44 +91,30 @@ class Producer(_InBoxes, warpgroups.Producer):
 
     def fetch_filter(self, k: jax.Array, slot: jax.Array, arrived: Ref) -> None:
         cover = self.tiling.cover
-        (taps, summed), (_, span, width) = boxes.step(cover, k), cover.filter_shape
+        (_, summed), (_, span, width) = self.reads(k), cover.filter_shape
         for i in range(cover.shared):
-            tap = boxes.filter_tap(cover, taps, i)
-            is_transposed = self.tiling.filter_is_transposed
+            tap, is_transposed = self.filter_tap(k, i), self.tiling.filter_is_transposed
             top, left = (tap * width + self.left, summed) if is_transposed else (tap * span + summed, self.left)
             panels.fetch(self.gmem["w"], top, left, self.smem["w"].at[slot, i], arrived)
 
 
 class Consumer(_InBoxes, warpgroups.Consumer):
     def multiply_stage(self, totals: Ref, turn: jax.Array, k: Index, step: jax.Array, slot: jax.Array) -> None:
-        tiling, cover, names = self.tiling, self.tiling.cover, self.tiling.arrays.lefts
-        for name in names if self.interpret else ():
-            boxes.mirror(self.smem[name], slot, self.index)
+        cover, views = self.tiling.cover, self.smem[self.tiling.arrays.lefts[0]]
+        if self.interpret:
+            boxes.mirror(views, slot, self.index)
             plgpu.commit_smem()
         for i in range(cover.shared):
-            rows = pl.ds(i * cover.shift, tiling.config.rows)
-            lefts = {name: list(self.smem[name])[1].at[slot, self.index, rows] for name in names}
-            if tiling.has_prologue:
-                (first, *rest), summed = boxes.step(cover, k)
-                is_real = functools.partial(self.is_real, self.top(turn, self.index), [first + i, *rest])
-                operand = self.entered(lefts, cover.first_input(self.tile) + summed, is_real)
-                self.multiply(totals, operand, self.filter_part(k, slot, i))
-            else:
-                plgpu.wgmma(totals, lefts[names[0]], self.filter_part(k, slot, i))
-
-    def is_real(self, at: Sequence[Index], taps: Sequence[Index]) -> jax.Array:
-        """Which rows read the input at these taps, and not its padding."""
-        cover, layer = self.tiling.cover, self.tiling.cover.layer
-        lows = [tap * d - low for tap, d, (low, _) in zip(taps, layer.dilation, layer.padding)]
-        starts = [at[0], *(cell * stride + low for cell, stride, low in zip(at[1:], layer.stride, lows))]
-        shape = self.tiling.config.rows, cover.depth
-        return boxes.inside(cover.box, starts, (1, *layer.stride), (layer.batch, *layer.size), shape)
+            rows = list(views)[1].at[slot, self.index, pl.ds(i * cover.shift, self.tiling.config.rows)]
+            plgpu.wgmma(totals, rows, self.filter_part(k, slot, i))
 
     def wanted(self, top: Index, shape: tuple[int, int]) -> Mask:
-        cover = self.tiling.cover
-        if self.tiling.counts[0] * CONSUMERS * shape[0] == self.tiling.shape[0]:
+        cover, strides = self.tiling.cover, (1, *self.tiling.cover.phases)
+        if self.tiling.counts[0] * CONSUMERS * shape[0] * math.prod(strides) == math.prod(cover.written):
             return lambda: None
-        return lambda: boxes.inside(cover.box, top, (1,) * len(top), cover.extent, shape)
+        phases = itertools.chain([0], top[len(strides) :], itertools.repeat(0))
+        starts = [cell * stride + phase for stride, cell, phase in zip(strides, top, phases)]
+        return lambda: boxes.inside(cover.box, starts, strides, cover.written, shape)
 
     def write(self, values: Cells, count: jax.Array, turn: jax.Array, left: Index, is_mine: Index = True) -> None:
         """Mosaic ignores the index into a batch of one image, so it would not drop a box past the last."""
@@ -133,3 +131,28 @@ class Consumer(_InBoxes, warpgroups.Consumer):
 
     def put(self, panel: Ref, value: jax.Array) -> None:
         panel[...] = value.reshape(panel.shape)
+
+
+class PhasedProducer(Producer):
+    def reads(self, k: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        (tap,), summed = super().reads(k)
+        return [self.gmem["taps"][tap, axis] for axis in range(self.tiling.cover.layer.rank)], summed
+
+    def filter_tap(self, k: jax.Array, i: int) -> Index:
+        return super().reads(k)[0][0]
+
+
+class PhasedConsumer(Consumer):
+    """Takes a turn for each phase of a box, in which the producer takes one."""
+
+    @property
+    def turns(self) -> jax.Array:
+        return super().turns * math.prod(self.tiling.cover.phases)
+
+    def top(self, turn: jax.Array, consumer: Index) -> list[jax.Array]:
+        box, *phases = launch.unravel(turn, (-1, *self.tiling.cover.phases))
+        return [*super().top(box, consumer), *phases]
+
+    def take_steps(self, totals: Ref, turn: jax.Array) -> None:
+        (box, phase), starts = panels.divided(turn, math.prod(self.tiling.cover.phases)), self.gmem["starts"]
+        pl.loop(starts[phase], starts[phase + 1])(functools.partial(self.step, totals, box))

@@ -3,6 +3,9 @@
 The rows of a product are a box of output positions: (images, *cells), each a power of two. At one tap, the left operand
 is the same box of the input, moved by that tap, and the copy engine's zeros are the padding. In shared memory the first
 spatial axis lies outermost. So a move along it is a whole number of rows, and its taps can share one taller box.
+
+A strided input gradient falls into phases: along an axis, the inputs with one value of `i % stride` all meet the same
+taps. There a box counts whole strides, and is computed once for each phase, from that phase's taps alone.
 """
 
 import dataclasses
@@ -26,13 +29,31 @@ _MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
 
 
 def as_forward(work: Work) -> ConvSpec:
-    """The layer of a work's first pass. An input gradient of stride 1 is a forward pass with the filter reversed."""
+    """The layer of a work's first pass. An input gradient of stride 1 is a forward pass with the filter reversed.
+
+    That of a strided one has an output for each whole stride, and a tap for each cell of `dy` that any phase reads.
+    """
     spec = work.spec
     if work.passes[0] != "input_grad":
         return spec
-    padding = tuple((reach - 1 - low, reach - 1 - high) for reach, (low, high) in zip(spec.reach, spec.padding))
-    channels = dict(in_channels=spec.out_channels, out_channels=spec.in_channels)
-    return spec.replace(size=spec.out_size, padding=padding, flip=not spec.flip, **channels)
+    turned = spec.replace(size=spec.out_size, in_channels=spec.out_channels, out_channels=spec.in_channels)
+    if not has_phases(work):
+        padding = tuple((reach - 1 - low, reach - 1 - high) for reach, (low, high) in zip(spec.reach, spec.padding))
+        return turned.replace(padding=padding, flip=not spec.flip)
+    backs, cells, ones = [back for back, _ in _meetings(spec)], map(cdiv, spec.size, spec.stride), (1,) * spec.rank
+    padding = tuple((int(back[-1]), q - int(back[0]) - n) for back, q, n in zip(backs, cells, spec.out_size))
+    taps = tuple(int(back[-1] - back[0]) + 1 for back in backs)
+    return turned.replace(taps=taps, stride=ones, dilation=ones, padding=padding, flip=False)
+
+
+def has_phases(work: Work) -> bool:
+    return work.passes[0] == "input_grad" and max(work.spec.stride) > 1
+
+
+def _meetings(spec: ConvSpec) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each axis and tap: how many cells back it reads `dy`, and the phase that it adds to."""
+    axes = zip(spec.taps, spec.dilation, spec.padding, spec.stride)
+    return [np.divmod(np.arange(taps) * dilation - low, stride) for taps, dilation, (low, _), stride in axes]
 
 
 def folded_size(layer: ConvSpec) -> tuple[int, ...]:
@@ -58,10 +79,25 @@ class Cover:
     def extent(self) -> tuple[int, ...]:
         return self.layer.batch, *self.layer.out_size
 
+    @property
+    def phases(self) -> tuple[int, ...]:
+        """Of the result, along each axis."""
+        return (1,) * self.layer.rank
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The result's images and size."""
+        return self.extent
+
     @functools.cached_property
     def boxes(self) -> tuple[int, ...]:
         """How many along each axis."""
         return tuple(map(cdiv, self.extent, self.box))
+
+    @property
+    def is_written_in_place(self) -> bool:
+        """Whether the result lies as the copy engine writes it. Otherwise XLA copies it."""
+        return self.layer.out_channels % OUTPUT_ALIGNMENT == 0
 
     @property
     def is_ragged(self) -> bool:
@@ -86,10 +122,11 @@ class Cover:
 
     @functools.cached_property
     def pitch(self) -> int:
-        """The outputs of a tile. Whole groups sum over fewer inputs, but take an axis of the copy, which 3-D lacks."""
+        """The outputs of a tile. Whole groups sum over fewer inputs, but take one of a copy's five axes."""
         outputs, unit = self.layer.out_channels, math.lcm(self.layer.multiplier, OUTPUT_ALIGNMENT)
         whole = [n for n in range(unit, min(self.columns + 1, outputs), unit) if outputs % n == 0]
-        return whole[-1] if whole and 2 * whole[-1] > self.columns and self.layer.rank < 3 else self.columns
+        has_an_axis = self.layer.rank < 3 and max(self.phases) == 1
+        return whole[-1] if whole and 2 * whole[-1] > self.columns and has_an_axis else self.columns
 
     @property
     def tiles(self) -> int:
@@ -135,13 +172,46 @@ class Cover:
 
     @property
     def filter_shape(self) -> tuple[int, int, int]:
-        return math.prod(self.layer.taps), self.span, self.tiles * self.columns
+        return math.prod(self.steps[:-1]) * self.shared, self.span, self.tiles * self.columns
 
     @property
     def mixes_groups(self) -> bool:
         """Whether the filter's zeros meet the inputs of other groups, and would spread their infinities and NaNs."""
         is_aligned = self.layer.multiplier % self.pitch == 0 and self.inputs % self.depth == 0
         return self.layer.groups > 1 and not is_aligned and not self.layer.is_integer
+
+
+@dataclasses.dataclass(frozen=True)
+class PhasedCover(Cover):
+    """The input gradient of `strided`. Its steps take that layer's taps, in the order of their phases."""
+
+    strided: ConvSpec
+
+    @property
+    def phases(self) -> tuple[int, ...]:
+        return self.strided.stride
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return self.strided.batch, *self.strided.size
+
+    @functools.cached_property
+    def steps(self) -> tuple[int, ...]:
+        return math.prod(self.strided.taps), self.span // self.depth
+
+    @property
+    def is_written_in_place(self) -> bool:
+        sizes = zip((*self.strided.size, self.layer.out_channels), (*self.phases, self.columns))
+        return self.layer.rank < 3 and not any(size % unit for size, unit in sizes)
+
+    def schedule(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The filter's taps in their order, the tap of `layer` that each is, and the step that starts each phase."""
+        spec, (backs, phases) = self.strided, zip(*_meetings(self.strided))
+        phase = np.ravel_multi_index(np.ix_(*phases), spec.stride).ravel()
+        order = np.argsort(phase, kind="stable")
+        taps = np.stack([back[-1] - back[i] for back, i in zip(backs, np.unravel_index(order, spec.taps))], 1)
+        starts = np.searchsorted(phase[order], np.arange(math.prod(spec.stride) + 1)) * self.steps[-1]
+        return len(order) - 1 - order if spec.flip else order, taps.astype(np.int32), starts.astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,7 +222,7 @@ class ProductConfig(pointwise.ProductConfig):
 
 @dataclasses.dataclass(frozen=True)
 class Product(pointwise.Product):
-    """The forward pass, or an input gradient of stride 1. A stage is one panel deep."""
+    """The forward pass or the input gradient. A stage is one panel deep, and has had its prologue already."""
 
     config: ProductConfig
 
@@ -161,8 +231,12 @@ class Product(pointwise.Product):
 
     @functools.cached_property
     def cover(self) -> Cover:
-        config = self.config
-        return Cover(as_forward(self.work), config.box, config.shared, config.depth, config.columns)
+        fields = as_forward(self.work), self.config.box, self.config.shared, self.config.depth, self.config.columns
+        return PhasedCover(*fields, self.work.spec) if has_phases(self.work) else Cover(*fields)
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return "w", *("taps", "starts") * has_phases(self.work)
 
     @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
@@ -189,13 +263,14 @@ class Product(pointwise.Product):
     @functools.cached_property
     def arrays(self) -> Arrays:
         """The sum of the bare products, `total`, shows whether any of them was not finite."""
-        names = pointwise.arrays(self.work, False, False)
+        names = pointwise.arrays(self.work, False, self.config.writes_operands)
         return names._replace(totals=names.totals + ("total",) * self.cover.mixes_groups)
 
     @property
     def bare(self) -> "Product":
         """The same sums in float32, without the steps."""
-        return Product(self.work.bare, np.dtype("float32"), self.arch, dataclasses.replace(self.config, buffers=1))
+        config = dataclasses.replace(self.config, buffers=1, writes_operands=False)
+        return Product(self.work.bare, np.dtype("float32"), self.arch, config)
 
     @property
     def left_channels(self) -> int:
@@ -205,9 +280,8 @@ class Product(pointwise.Product):
 
     @property
     def registers(self) -> int:
-        """The left operand passes through them only on its way through a prologue."""
-        operands = self.parts * self.has_prologue - 1
-        return super().registers + operands * self.config.rows * self.config.depth // 2 // launch.THREADS
+        """The left operand does not pass through them."""
+        return super().registers - self.config.rows * self.config.depth // 2 // launch.THREADS
 
     @property
     def fits(self) -> bool:
