@@ -27,7 +27,6 @@ from benchmarks import catalog, report, timing
 from benchmarks.catalog import Layer
 from benchmarks.operands import random_inputs, structs, worst_error
 from jconv.algorithms.mosaic import launch
-from jconv.planning.tuning import checks
 
 _SUITES = flags.DEFINE_list("suites", list(catalog.SUITES), "Which lists of layers to time.")
 _GROUPS = flags.DEFINE_list("groups", [], "Only these groups, such as 7x7.")
@@ -85,12 +84,7 @@ def _torch_us(layer: Layer, channels_last: bool, timed: bool = True) -> list[flo
 
 @contextlib.contextmanager
 def _plain_loads() -> Iterator[None]:
-    """Without the card's check, since the results are compared with XLA's here."""
-    with (
-        mock.patch.object(launch, "has_fast_copies", return_value=False),
-        mock.patch.object(checks, "applies", return_value=False),
-        jconv.options(algorithm="pallas_rows"),
-    ):
+    with mock.patch.object(launch, "has_fast_copies", return_value=False), jconv.options(algorithm="pallas_rows"):
         yield
 
 

@@ -1,6 +1,6 @@
 """Compiles a sample of every kernel to machine code for cards that are absent: `python -m tools.compile_kernels`.
 
-It fails if a kernel that would be picked unasked spills registers. It needs JAX's CUDA plugin and NVIDIA's compiler,
+It fails if a kernel spills registers. It needs JAX's CUDA plugin and NVIDIA's compiler,
 but no driver; `.ci/run kernels` installs them.
 """
 
@@ -23,7 +23,6 @@ import jconv
 from jconv import algorithms
 from jconv.algorithms.mosaic import arch
 from jconv.planning import targets
-from jconv.reports import sites
 
 _WITH_KERNELS = [name for name, capability in targets.CAPABILITIES.items() if capability >= arch.AMPERE]
 _TARGETS = flags.DEFINE_multi_enum("target", _WITH_KERNELS, _WITH_KERNELS, "The cards to compile for.")
@@ -159,8 +158,8 @@ def absent_card(target: str) -> jax.sharding.Sharding:
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
-def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
-    """Raises if the card cannot run it. Else tells whether the planner is free to pick it there."""
+def compile_sample(algorithm: str, sample: Sample, target: str) -> None:
+    """Raises if the card cannot run it."""
     channels, card = sample.x[-1], absent_card(target)
     groups = sample.groups or (1 if sample.dense else channels)
     shapes = sample.x, (*sample.taps, channels // groups, sample.dense or channels)
@@ -170,8 +169,6 @@ def compile_sample(algorithm: str, sample: Sample, target: str) -> bool:
     smem_limit = mosaic_core.artificial_shared_memory_limit(arch.CARDS[targets.CAPABILITIES[target]].smem_bytes)
     with jconv.options(target=target, tuning="heuristic"), smem_limit:
         jax.jit(f).lower(x, w).compile()
-        problems = [site.request.problem for site in sites.of_call(f, (x, w))[1] if site.request]
-    return not any(algorithms.load(algorithm, each.work).TRAITS.why_only_by_name(each) for each in problems)
 
 
 @contextlib.contextmanager
@@ -195,15 +192,15 @@ def faults(algorithm: str, sample: Sample, target: str) -> list[str]:
     name = f"{target}: {algorithm}, {sample.what}, {sample.taps} on {sample.x} in {sample.dtype}"
     try:
         with assembled(target) as kernels:
-            is_default = compile_sample(algorithm, sample, target)
+            compile_sample(algorithm, sample, target)
     except jconv.UnsupportedError as error:
         print(f"{name}: refused")
         return [f"{name}: {error}"] * ("Hopper's" not in str(error))
     summary = "; ".join(f"{used} registers, {spilled} bytes spilled" for spilled, used in kernels)
-    print(f"{name}: {summary}{'' if is_default else ' (used only by name)'}")
+    print(f"{name}: {summary}")
     if len(kernels) < sample.kernels:
         return [f"{name}: the assembler saw {len(kernels)} kernels, not {sample.kernels}"]
-    return [f"{name}: {summary}"] * (is_default and any(spilled for spilled, _ in kernels))
+    return [f"{name}: {summary}"] * any(spilled for spilled, _ in kernels)
 
 
 def faults_on(target: str) -> list[str]:

@@ -145,7 +145,6 @@ class Traits:
     gathers_batch: bool = False  # XLA would partition it by giving every device the whole batch.
     prepares_filter: bool = False  # It turns the filter into something else first, which `freeze` can do once.
     approximate: bool = False  # Its error is not local to an output's window, so it is not picked unasked.
-    is_untried: bool = False  # It has never run on a card, so it is used only by name, and checked first on any.
     why_only_by_name: Callable[[Problem], str | None] = lambda problem: None
     """The reason that it is not picked unasked for a problem that it can run."""
     priority: Callable[[Problem], int] = lambda problem: 0

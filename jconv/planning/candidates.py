@@ -72,8 +72,7 @@ def tilings(name: str, request: Request) -> list[Plan] | str:
         return f"{other!r} was asked for by name"
     if algorithm.TRAITS.approximate and not (is_named or request.options.approximate):
         return "it keeps zeros, signs and causality only roughly; name it, or set options(approximate=True)"
-    untried = "it has not run on any card yet" if algorithm.TRAITS.is_untried else None
-    if not is_named and (reason := untried or algorithm.TRAITS.why_only_by_name(problem)):
+    if not is_named and (reason := algorithm.TRAITS.why_only_by_name(problem)):
         return f"{reason}, so it is used only by name"
     configs = algorithm.configs(problem)
     if obstacle is not None:
@@ -128,8 +127,7 @@ def may_have_a_kernel(request: Request) -> bool:
     problem = request.problem
     if not (problem.interpret or problem.device.compute_capability) or problem.spec.is_symbolic:
         return False
-    unasked = (name for name in algorithms.NAMES if not algorithms.load(name).TRAITS.is_untried)
-    allowed = map(algorithms.load, request.named or unasked)
+    allowed = map(algorithms.load, request.named or algorithms.NAMES)
     return any(algorithm.TRAITS.fuses and algorithm.why_not(problem) is None for algorithm in allowed)
 
 

@@ -1,6 +1,5 @@
-"""The check of a kernel's first use, on the real kernels that need it: run on a GPU, interpreted elsewhere."""
+"""The check of a kernel's first use, on real kernels: run on a GPU, interpreted elsewhere."""
 
-import dataclasses
 import unittest
 import warnings
 from unittest import mock
@@ -11,7 +10,6 @@ from absl.testing import absltest
 
 import jconv
 from jconv import compat, testing
-from jconv.algorithms.mosaic import rows
 from jconv.algorithms.mosaic.rows import predicated
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import checker, checks, profiler
@@ -35,8 +33,7 @@ class FirstUseTest(ConvTestCase):
         self.enter_context(mock.patch.object(Plan, "expected_us", None))  # It would leave these small layers unfused.
         self.enter_context(mock.patch.object(checks, "_unshared", {}))
         self.enter_context(mock.patch.object(checker, "_warned", set()))
-        if not ON_GPU:
-            self.enter_context(mock.patch.object(checks, "applies", return_value=True))
+        self.enter_context(mock.patch.object(checks, "applies", return_value=True))
         self.checked = self.enter_context(mock.patch.object(profiler, "check", wraps=profiler.check))
         self.warnings = self.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", UserWarning)
@@ -70,9 +67,6 @@ class FirstUseTest(ConvTestCase):
 
         (x, w), bias = PLAIN.operands(), random((58,), seed=2)
         self.enter_context(mock.patch.object(predicated.Box, "store", halved))
-        self.enter_context(mock.patch.object(checks, "is_untried", return_value=True))
-        unasked = dataclasses.replace(rows.TRAITS, why_only_by_name=lambda _: None)  # As on an A100.
-        self.enter_context(mock.patch.object(rows, "TRAITS", unasked))
         y = jconv.conv(x, w, bias, **PLAIN.keywords)
         self.assert_close(y, testing.conv(x, w, **PLAIN.keywords) + bias, rtol=1e-3)
         (warning,) = self.warnings

@@ -11,11 +11,10 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import compat, testing
-from jconv.algorithms import Device
 from jconv.algorithms.mosaic import launch
 from jconv.planning.plans import Plan
 from tests.algorithms import layers, pallas_rows_fused_test, pallas_rows_test
-from tests.algorithms.pallas_rows_test import ROWS, lower_for_cuda, random_layers, random_ranking, structs, unchecked
+from tests.algorithms.pallas_rows_test import ROWS, lower_for_cuda, random_layers, random_ranking, structs
 from tests.cases import LONG, ON_GPU, ConvTestCase, depthwise, sample, three_passes
 
 needs_time = unittest.skipUnless(ON_GPU or LONG, "needs a GPU, or JCONV_LONG_TESTS=1")
@@ -25,7 +24,7 @@ needs_time = unittest.skipUnless(ON_GPU or LONG, "needs a GPU, or JCONV_LONG_TES
 def plain_loads():
     """Gives every layer plain loads. No program that was compiled with the other kind may serve."""
     jax.clear_caches()
-    with mock.patch.object(launch, "has_fast_copies", return_value=False), unchecked():
+    with mock.patch.object(launch, "has_fast_copies", return_value=False):
         yield
     jax.clear_caches()
 
@@ -63,7 +62,6 @@ class OddChannelsTest(ConvTestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(jconv.options(interpret=not ON_GPU))
-        self.enter_context(unchecked())
 
     @parameterized.parameters(sample(list(with_odd_channels(random_layers(45, seed=3))), 12 if ON_GPU else 1))
     def test_random_layers_under_random_tilings(self, seed, case):
@@ -113,29 +111,17 @@ class ChoiceTest(parameterized.TestCase):
         (depthwise((32, 28, 28, 192), (3, 3), dilation=2), ROWS),
         (depthwise((32, 28, 28, 192), (3, 3), 2), ROWS),
         (depthwise((2, 8, 28, 28, 64), (3, 3, 3)), ROWS),
-        (depthwise((32, 28, 28, 192), (3, 3), dtype="float16"), "xla"),
-        (depthwise((32, 28, 28, 192), (5, 5), stride=2), "xla"),
+        (depthwise((32, 28, 28, 192), (3, 3), dtype="float16"), ROWS),
+        (depthwise((32, 28, 28, 192), (5, 5), stride=2), ROWS),
         (depthwise((1, 256, 256, 3), (7, 7), dtype="float16"), "xla"),
     )
-    def test_an_a100_leaves_to_cudnn_what_it_does_well(self, case, algorithm):
+    def test_an_a100_takes_all_but_the_thinnest_layers(self, case, algorithm):
         plan = self.plan(case, "sm_80")
         self.assertEqual({each.algorithm for each in (plan.forward, plan.input_grad, plan.filter_grad)}, {algorithm})
 
-    @unittest.skipIf(compat.MOSAIC_NEEDS_HOPPER, "needs JAX 0.11")
-    def test_deterministic_gradients_cannot_be_left_to_cudnn(self):
-        plan = self.plan(depthwise((32, 28, 28, 192), (3, 3)), "sm_89", deterministic=True)
-        self.assertEqual(plan.filter_grad.algorithm, ROWS)
-
-    def test_an_h100_needs_their_name(self):
-        case = depthwise((32, 28, 28, 58), (3, 3), dilation=2, dtype="float16")
-        self.assertRegex(self.plan(case, "sm_90").forward.rejected[ROWS], "58 channels .* only by name")
-        self.assertEqual(self.plan(case, "sm_90", algorithm=ROWS).forward.algorithm, ROWS)
-
-    @parameterized.parameters((58, True), (64, False))
-    def test_an_h100_checks_them_and_not_its_copies(self, channels, is_checked):
-        case = depthwise((32, 28, 28, channels), (3, 3), dtype="float16")
-        with mock.patch.object(Device, "of", return_value=Device("cuda", "an H100", (9, 0))):
-            self.assertEqual("not checked" in self.plan(case, None, algorithm=ROWS).forward.reason, is_checked)
+    def test_an_h100_uses_them_for_what_its_copy_engine_refuses(self):
+        case = depthwise((32, 28, 28, 58), (3, 3), dtype="float16")
+        self.assertEqual(self.plan(case, "sm_90").forward.algorithm, ROWS)
 
     def test_an_old_card_or_an_old_jax_is_refused_with_the_reason(self):
         case = depthwise((32, 28, 28, 192), (7, 7))
@@ -157,7 +143,7 @@ class LoweringTest(parameterized.TestCase):
         self.assertIn(load, text)
         self.assertNotRegex(text, r"cp\.async|mbarrier\.(arrive|try_wait)|fence\.proxy|setmax")
 
-    @parameterized.parameters(("sm_90", 64, "f32"), ("sm_90", 58, "f16"), ("sm_100", 64, "f16"))
+    @parameterized.parameters(("sm_90", 64, "f32"), ("sm_90", 58, "f32"), ("sm_100", 64, "f16"))
     def test_a_kernel_that_is_checked_gets_its_filter_as_in_the_check(self, target, channels, dtype):
         x, w = np.ones((8, 64, channels), "float16"), np.ones((7, 1, channels), "float32")
         layer = jax.jit(lambda x, w: jconv.conv(x, w, groups=channels, compute_dtype="float16", algorithm=ROWS))

@@ -13,7 +13,6 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import compat, testing
 from jconv.algorithms.mosaic.rows import search
-from jconv.planning.tuning import checks
 from tests.algorithms import layers
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample, three_passes
 
@@ -92,11 +91,6 @@ def random_ranking(seed):
         return [(3.0 if joint and seed % 2 else 1.0, config)]
 
     return mock.patch.object(search, "best", best)
-
-
-def unchecked():
-    """For tests that have a better reference than the card's check, which would compile each layer twice more."""
-    return mock.patch.object(checks, "applies", return_value=False)
 
 
 def lower_for_cuda(case, **options):

@@ -27,7 +27,7 @@ def trusted_plan(request: Request) -> Plan:
 
 
 def is_unchecked(kernel: Kernel, request: Request) -> bool:
-    if not (kernel.traits.opaque and checks.applies(kernel.problem, request.options)):
+    if not (kernel.traits.opaque and checks.applies(kernel.problem)):
         return False
     return Plan(kernel.problem, (kernel,)).label not in checks.lookup(kernel.problem, request.options)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from jconv import algorithms
 from jconv.algorithms import Problem
 from jconv.algorithms.mosaic.arch import is_untried
 from jconv.planning.options import Options
@@ -21,15 +20,13 @@ Checks = Mapping[tuple[str, str], str | None]
 _unshared: dict[pathlib.Path, Checks] = {}  # What only this process goes by.
 
 
-def applies(problem: Problem, options: Options) -> bool:
+def applies(problem: Problem) -> bool:
     """Whether its kernels are checked before they are used. They cannot be on a card that is absent."""
-    named = (algorithms.load(name, problem.work).TRAITS for name in options.named_for(problem.work))
-    is_new = is_untried(problem.device) or any(each.is_untried or each.why_only_by_name(problem) for each in named)
-    return is_new and problem.device.kind is not None and not problem.interpret
+    return is_untried(problem.device) and problem.device.kind is not None and not problem.interpret
 
 
 def lookup(problem: Problem, options: Options) -> Checks:
-    if not applies(problem, options):
+    if not applies(problem):
         return {}
     stored = _ENTRIES.read(problem, options) if _uses_disk(options) else {}
     return {**_unshared.get(_ENTRIES.path(problem, options), {}), **stored}

@@ -57,7 +57,7 @@ def rivals(request: Request, expected: bool = True) -> list[Plan]:
     for rank, plans in enumerate(candidates.by_algorithm(request)):
         traits = plans[0].kernels[0].traits
         promising = _PROMISING[rank] if rank < len(_PROMISING) else int(traits.is_xlas_own)
-        if traits.opaque and checks.applies(request.problem, request.options):
+        if traits.opaque and checks.applies(request.problem):
             promising = _PROMISING[0]  # The heuristic is wary of a kernel that never ran on the card.
         promising = promising if expected and is_whole else min(promising, _OUTSIDERS)
         found += plans if request.options.tuning == "exhaustive" else plans[:promising]

@@ -16,7 +16,7 @@ from jconv.algorithms.mosaic.arch import Arch, is_untried
 from jconv.algorithms.mosaic.rows import search
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
-from jconv.algorithms.portable import common, xla
+from jconv.algorithms.portable import common
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.errors import by
 from jconv.layout import Layout
@@ -35,24 +35,14 @@ class FusedConfig:
 
 
 def _priority(problem: Problem) -> int:
-    """Plain loads were never timed, so they leave to cuDNN what it does well. Few channels would idle their threads."""
+    """Few channels would idle the threads of plain loads."""
     spec = problem.spec
-    is_cudnns = xla.has_fast_depthwise_kernel(spec) and spec.taps < (7, 7) and not problem.deterministic
-    in_doubt = _is_plain(problem) and (is_cudnns or spec.in_channels < _FEW_CHANNELS)
-    return 0 if spec.is_dense or in_doubt else 2
-
-
-def _why_only_by_name(problem: Problem) -> str | None:
-    """Hopper checks only a kernel that needs its name. Other cards check all."""
-    if _is_plain(problem) and not is_untried(problem.device):
-        return f"its plain loads, which {problem.spec.in_channels} channels need, were never run on a card"
-    return None
+    return 0 if spec.is_dense or (_is_plain(problem) and spec.in_channels < _FEW_CHANNELS) else 2
 
 
 TRAITS = Traits(
     fuses=True,
     opaque=True,
-    why_only_by_name=_why_only_by_name,
     priority=_priority,
     # The interpreter's one multiprocessor would make any step look dearer than XLA's pass over memory.
     expected_us=lambda problem, config: (
@@ -150,7 +140,7 @@ def _launch(tiling: Tiling, problem: Problem, arrays: dict[str, jax.Array]) -> d
     operands = {name: arrays[name].astype(dtype) for _, name in task.streams}
     # The kernel rounds a float32 filter itself, which saves a launch. float64 has to be rounded in one go.
     operands |= {name: a if (a := arrays[name]).dtype == jnp.float32 else a.astype(dtype) for name in task.tables}
-    if task.convolves and (_is_plain(problem) or is_untried(problem.device)):
+    if task.convolves and is_untried(problem.device):
         operands["w"] = operands["w"].astype(dtype)  # What runs must be what the check of its first use compiled.
     operands = convert(operands, problem.spec.layout, task.spec.layout)
     results = launcher.run(operands, tiling=tiling, interpret=problem.interpret)

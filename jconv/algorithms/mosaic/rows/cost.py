@@ -1,8 +1,8 @@
 """What a tiling needs from a multiprocessor, and how long it should take.
 
 The model counts instructions and bytes. It only has to rank. Its constants are a least-squares fit to the times that
-`benchmarks.tilings` measures on an H100; `benchmarks.fit_costs` fits them. Plain loads were never timed, and take the
-same constants: they are the case of one stage.
+`benchmarks.tilings` measures on an H100; `benchmarks.fit_costs` fits them. Plain loads take the same constants, as the
+case of one stage.
 """
 
 import dataclasses
