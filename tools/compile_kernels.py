@@ -133,6 +133,8 @@ SAMPLES = {
     "pallas_norm": [
         Sample("layer norm", _grads(_layer_norm, 0, 1), (63, 7, 7, 768), (1, 1), kernels=2),
         Sample("group norm", _grads(_group_norm, 0, 1), (64, 12, 12, 256), (1, 1), "bfloat16", kernels=2),
+        Sample("group norm, in clusters", _grads(_group_norm, 0, 1), (8, 60, 60, 128), (1, 1), kernels=2),
+        Sample("group norm, read twice", _grads(_group_norm, 0, 1), (8, 128, 128, 384), (1, 1), kernels=2),
     ],
 }
 

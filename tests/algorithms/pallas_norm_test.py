@@ -13,7 +13,9 @@ from scipy import special
 import jconv
 from jconv import compat
 from jconv.algorithms import Device, Problem
-from jconv.algorithms.mosaic.norm import tiling
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.norm import search, tiling
 from jconv.norms import VECTORS, Norm, NormSpec
 from jconv.planning import options
 from jconv.planning.plans import Plan
@@ -103,10 +105,14 @@ def with_gradients(norm, arrays, algorithm=NORM):
 
 
 def random_tilings(seed):
-    def ranked(norm, real=tiling.ranked):
-        return [(found := real(norm))[np.random.default_rng(seed).integers(len(found))]]
+    def ranked(norm, arch, real=search.ranked):
+        return [(found := real(norm, arch))[np.random.default_rng(seed).integers(len(found))]]
 
-    return mock.patch.object(tiling, "ranked", ranked)
+    return mock.patch.object(search, "ranked", ranked)
+
+
+def with_tiling(config):
+    return mock.patch.object(search, "ranked", lambda *_: [config])
 
 
 class NormTestCase(ConvTestCase):
@@ -140,12 +146,20 @@ class KernelTest(NormTestCase):
     def test_every_step_with_a_mean_far_above_the_spread(self, groups):
         self.check_norm(norm_of((2, 70, 16), groups, EVERY_STEP, "silu", is_modulated=True), offset=30)
 
+    @parameterized.parameters(sample([(2, True, 70), (4, False, 70), (8, True, 150), (8, True, 256), (1, True, 70)], 1))
+    def test_a_cluster_divides_an_image(self, cluster, keeps, rows):
+        """With 150 rows, the last three blocks only repeat the work of others."""
+        if not launch.has_fast_copies(Device.of()):
+            self.skipTest("needs clusters and the copy engine")
+        with with_tiling(tiling.Config(32, 4, 8, 2, 4, cluster, keeps)):
+            self.check_norm(norm_of((2, rows, 64), 8, EVERY_STEP, "silu", is_modulated=True), offset=30)
+
     @parameterized.product(groups=[None, 4], is_centred=[False, True])
     def test_the_backward_pass_passes_the_first_use_check(self, groups, is_centred):
         """That draws any `mean`, which a norm that is not centred must ignore."""
         norm = norm_of((2, 32, 16), groups, EVERY_STEP, is_centred=is_centred).replace(is_backward=True)
         problem = Problem(norm, (norm.dtype("x"),), Device.of(), interpret=not ON_GPU)
-        plan = Plan.whole(problem, NORM, tiling.ranked(norm)[0])
+        plan = Plan.whole(problem, NORM, search.ranked(norm, Arch.of(problem.device))[0])
         self.assertEqual(profiler.check(plan, lambda _: None), (None, True))
 
     def test_a_flat_image_whose_first_rows_stand_out(self):
@@ -153,7 +167,7 @@ class KernelTest(NormTestCase):
         norm, one_row = norm_of((1, 256, 128), 128, (), dtypes=("float32",) * 2), tiling.Config(128, 1, 128, 4, 1)
         x = np.zeros(norm.shape("x"), np.float32)
         x[0, 0] = 10 + random((128,), seed=0)
-        self.enter_context(mock.patch.object(tiling, "ranked", lambda _: [one_row]))
+        self.enter_context(with_tiling(one_row))
         with jconv.options(algorithm=NORM, interpret=not ON_GPU, tuning="heuristic"):
             self.assert_close(normalise(norm, {"x": x}, options.current()), reference(norm, {"x": x})[0], "y")
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jconv
 from jconv import compat
+from jconv.algorithms.mosaic.norm.tiling import Config
 from tests.algorithms import pallas_norm_test as norms
 from tests.algorithms import pallas_pointwise_test as pointwise
 from tests.algorithms import pallas_windows_test as windows
@@ -96,6 +97,14 @@ class RacesTest(ConvTestCase):
         with finding_races() as reports:
             jax.block_until_ready(norms.with_gradients(norm, norms.operands(norm)))
         self.assertEmpty(reports)
+
+    @parameterized.parameters(False, *sample([True], 0))
+    def test_a_cluster_of_a_group_norm(self, dropped):
+        norm = norms.norm_of((1, 128, 32), 4, norms.EVERY_STEP, "silu")
+        patches = {"barrier_wait": lambda _: None, "barrier_arrive": lambda _: None} if dropped else {}
+        with finding_races(**patches) as reports, norms.with_tiling(Config(32, 4, 8, 2, 4, 2, keeps=not dropped)):
+            jax.block_until_ready(norms.with_gradients(norm, norms.operands(norm)))
+        self.assertEqual(bool(reports), bool(dropped), reports[:1])
 
     @parameterized.named_parameters(
         ("fence", dict(commit_smem=lambda: None)),

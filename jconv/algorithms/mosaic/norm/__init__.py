@@ -1,15 +1,17 @@
 """Layer, RMS, group and instance norms with their steps, reading each array from memory once where they can.
 
-`tiling` sizes the kernels, and `kernels` has their bodies. They load straight into registers, so any card runs them.
+`tiling` sizes the kernels, `search` ranks the sizes, and `positions` and `groups` are the bodies. Any card runs them.
 """
 
+import dataclasses
 import math
 from typing import cast
 
 import jax
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.norm import tiling
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.norm import search
 from jconv.algorithms.mosaic.norm.tiling import Config, Tiling
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.norms import VECTORS, Norm
@@ -17,16 +19,17 @@ from jconv.norms import VECTORS, Norm
 _TUNING_CANDIDATES = 8
 _LEAST_ELEMENTS = 2**14  # Below this a kernel saves a launch at most, and adds more than that is worth to compiling.
 _SHORT_ELEMENTS = 2**15  # One block takes about as long over these as XLA's several launches do.
+_LEAST_BLOCKS = 1.5  # For each multiprocessor.
 
 
 def _priority(problem: Problem) -> int:
     """XLA reads each array at least twice, but it does so with whole sectors and with the whole card."""
-    norm = _norm(problem)
-    if why_not(problem) or (elements := math.prod(norm.spec.x_shape)) < _LEAST_ELEMENTS:
+    spec = _norm(problem).spec
+    if why_not(problem) or math.prod(spec.x_shape) < _LEAST_ELEMENTS:
         return 0
-    tiled = Tiling(norm, configs(problem)[0], problem.device.cores)
-    fills_the_card = not norm.spec.groups or tiled.slabs >= tiled.cores or elements <= tiled.slabs * _SHORT_ELEMENTS
-    return int(fills_the_card and tiling.streams_well(norm, tiled.config))
+    tiled = _tiling(problem, configs(problem)[0])
+    fills_the_card = not spec.groups or tiled.slabs * tiled.lanes >= _LEAST_BLOCKS * tiled.arch.cores
+    return int((fills_the_card or tiled.block_elements <= _SHORT_ELEMENTS) and search.streams_well(tiled))
 
 
 TRAITS = Traits(opaque=True, priority=_priority)
@@ -38,17 +41,18 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if math.prod(spec.x_shape) >= 2**31:
         return "it counts elements in an int32"
-    return None if configs(problem) else tiling.why_none(_norm(problem))
+    return None if configs(problem) else search.why_none(_norm(problem))
 
 
 def configs(problem: Problem) -> list[Config]:
-    return tiling.ranked(_norm(problem))[:_TUNING_CANDIDATES]
+    return search.ranked(_norm(problem), _arch(problem))[:_TUNING_CANDIDATES]
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
-    """The blocks' shares of the sums over each channel."""
+    """The blocks' shares of the sums over each channel: the vectors' gradients, and two that a cluster exchanges."""
     tiled = _tiling(problem, config)
-    return 4 * math.prod(tiled.shares_shape) * sum(f"d{name}" in tiled.norm.results for name in VECTORS)
+    count = sum(f"d{name}" in tiled.norm.results for name in VECTORS) + 2 * (config.cluster > 1)
+    return 4 * math.prod(tiled.shares_shape) * count
 
 
 def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Array]:
@@ -65,4 +69,8 @@ def _norm(problem: Problem) -> Norm:
 
 
 def _tiling(problem: Problem, config: Config) -> Tiling:
-    return Tiling(_norm(problem), config, launch.arch_for(problem).cores)
+    return Tiling(_norm(problem), config, _arch(problem))
+
+
+def _arch(problem: Problem) -> Arch:
+    return dataclasses.replace(launch.arch_for(problem), has_copy_engine=launch.has_fast_copies(problem.device))

@@ -64,7 +64,7 @@ class Tiles:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, (1 - along,)), self.layout)
 
     def mean(self, tile: jax.Array, axis: int) -> jax.Array:
-        return tile.sum(axis) / self.shape[axis]
+        return tile.sum(axis) * (1 / self.shape[axis])  # A division takes ten instructions and a branch.
 
     def pooled(self, vector: jax.Array, width: int) -> jax.Array:
         """For each channel, the mean of its run of `width`. Row `i` of a tile sums run `i`."""
@@ -73,7 +73,7 @@ class Tiles:
         from_start = self.iota(COLUMNS) - width * self.iota(ROWS)
         is_own = (from_start >= 0) & (from_start < width)
         by_run = masked(is_own, self.spread(vector, ROWS)).sum(COLUMNS)
-        return masked(is_own, self.spread(by_run, COLUMNS)).sum(ROWS) / width
+        return masked(is_own, self.spread(by_run, COLUMNS)).sum(ROWS) * (1 / width)
 
     def _layout_without(self, axis: int | None) -> Any:
         return self.layout if axis is None else self.layout.reduce(axis)
