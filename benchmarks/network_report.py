@@ -19,12 +19,16 @@ Row = dict[str, Any]
 
 TITLES = {
     "jconv": "jconv",
+    "jconv_bfloat16": "in bfloat16",
+    "jconv_accelerate": "cast by hand, under `accelerate`",
+    "jconv_int8": "in int8",
     "float32": "JAX, float32",
     "hand_cast": "JAX, cast by hand",
     "hand_cast_buffers": "the same, with command buffers",
     "torch": "PyTorch autocast",
     "torch_compile": "`torch.compile`",
 }
+_PEERS = [name for name in TITLES if not name.startswith("jconv")]
 _MISSING = "–"
 
 
@@ -59,7 +63,7 @@ def speed_ups(rows: Sequence[Row]) -> list[str]:
     `torch.compile` waits for the host, so where its kernels were timed it is credited with their time alone.
     """
     ours, by_hand = _least(rows, ["jconv"]), _least(rows, ["hand_cast", "hand_cast_buffers"])
-    peers = [_least(rows, TITLES.keys() - {"jconv"}), _least(rows, ["torch_compile"], "kernels_ms")]
+    peers = [_least(rows, _PEERS), _least(rows, ["torch_compile"], "kernels_ms")]
     best = min((ms for ms in peers if ms > 0), default=math.nan)
     has_both = by_hand > 0 and _least(rows, ["torch_compile"]) > 0
     return [_ratio(by_hand, ours), _ratio(best, ours) if has_both else _MISSING]

@@ -193,7 +193,9 @@ def race(
     rows: dict[Job, list[Row]] = {}
     all_rows = lambda: [row for some in rows.values() for row in some]
     try:
-        slowest_first = sorted(jobs, key=lambda job: (job.contender != "torch_compile", job.contender != "jconv"))
+        slowest_first = sorted(
+            jobs, key=lambda job: (job.contender != "torch_compile", not job.contender.startswith("jconv"))
+        )
         work = ["the references", *slowest_first]
         done = survivors(prepare, work, workers, "compiling")
         if time.monotonic() < deadline:  # A failure may have been for want of memory that the others have now freed.

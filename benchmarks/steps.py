@@ -27,6 +27,7 @@ PROFILE = flags.DEFINE_list("profile", [], "Contenders whose kernels to time and
 flags.register_validator("contenders", set(trainers.TRAINERS).issuperset, f"choose among {list(trainers.TRAINERS)}")
 
 LOSS_RTOL = 2e-3
+_LEEWAY = {"float16": 1, "bfloat16": 3}  # With three bits fewer, eight times as many values cross a corner.
 
 
 def reference_step(network: Network, reference: str) -> dict[str, np.ndarray]:
@@ -44,8 +45,9 @@ class Contender:
         loss, grads = self.trainer.first_step()
         self.row |= {"loss": loss, "error": math.nan, "right": False}
         if want := processes.read_reference(self.references, self.job.model):
-            error = trainers.grad_error(grads, want)
-            right = error <= self.job.network.grad_rtol and math.isclose(loss, want["loss"], rel_tol=LOSS_RTOL)
+            error, leeway = trainers.grad_error(grads, want), _LEEWAY[trainers.half_dtype(self.job.contender)]
+            right = error <= leeway * self.job.network.grad_rtol
+            right &= math.isclose(loss, want["loss"], rel_tol=leeway * LOSS_RTOL)
             self.row |= {"float32_loss": float(want["loss"]), "error": error, "right": right}
         self.trainer.run(2)
 

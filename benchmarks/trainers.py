@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from flax import traverse_util
 
+import jconv
 import precision
 from benchmarks import backends
 from benchmarks.models import Network
@@ -25,11 +26,19 @@ Batch = tuple[jax.Array, jax.Array]
 Grads = dict[str, np.ndarray]  # By the path of the Flax model's parameter.
 
 
+def half_dtype(mode: str) -> str:
+    return "bfloat16" if mode == "jconv_bfloat16" else "float16"
+
+
 class JaxTrainer:
-    """Cast by hand, the model has float16 layers and a fixed loss scale. jconv's is float32 under autocast."""
+    """Cast by hand, the model has float16 layers and a fixed loss scale. jconv's is float32 under autocast.
+
+    `jconv_accelerate` is the model cast by hand, under `accelerate`.
+    """
 
     def __init__(self, network: Network, mode: str) -> None:
-        model, variables, by_hand = network.model, network.variables(train=True), mode.startswith("hand_cast")
+        model, variables = network.model, network.variables(train=True)
+        by_hand, half = mode.startswith(("hand_cast", "jconv_accelerate")), half_dtype(mode)
         batch = network.inputs(), network.labels(variables)
         params = variables.pop("params")
         optimizer = optax.sgd(LEARNING_RATE, MOMENTUM)
@@ -43,20 +52,21 @@ class JaxTrainer:
         def plain_step(state: Any, batch: Batch) -> tuple[jax.Array, Any]:
             params, stats, opt_state = state
             scale = LOSS_SCALE if by_hand else 1.0
-            value, backward, stats = jax.vjp(lambda params: loss(params, stats, batch), params, has_aux=True)
+            wrapped = jconv.accelerate(loss) if mode == "jconv_accelerate" else loss
+            value, backward, stats = jax.vjp(lambda params: wrapped(params, stats, batch), params, has_aux=True)
             grads = jax.tree.map(lambda grad: grad / scale, *backward(jnp.float32(scale)))
             updates, opt_state = optimizer.update(grads, opt_state)
             return value, (optax.apply_updates(params, updates), stats, opt_state)
 
         def autocast_step(state: Any, batch: Batch) -> tuple[jax.Array, Any]:
             params, stats, opt_state, scale = state
-            grad_fn = precision.value_and_grad(precision.autocast(loss), has_aux=True)
+            grad_fn = precision.value_and_grad(precision.autocast(loss, dtype=half), has_aux=True)
             (value, new_stats), grads, scale = grad_fn(scale, params, stats, batch)
             updates, opt_state = precision.skip_nonfinite(optimizer).update(grads, opt_state)
             return value, (optax.apply_updates(params, updates), scale.select(new_stats, stats), opt_state, scale)
 
         step, state = plain_step, (params, variables, jax.jit(optimizer.init)(params))
-        if mode == "jconv":
+        if mode in ("jconv", "jconv_bfloat16"):
             step, state = autocast_step, (*state, precision.LossScale(LOSS_SCALE))
         self._state, self._batch = jax.device_put((state, batch))
 
@@ -136,9 +146,10 @@ class TorchTrainer:
         return self._torch.cuda.max_memory_allocated() if self._device == "cuda" else 0
 
 
+_JCONV = ("jconv", "jconv_bfloat16", "jconv_accelerate")
 TRAINERS = {
     name: functools.partial(TorchTrainer if name.startswith("torch") else JaxTrainer, mode=name)
-    for name in ("float32", "hand_cast", "hand_cast_buffers", "torch", "torch_compile", "jconv")
+    for name in ("float32", "hand_cast", "hand_cast_buffers", "torch", "torch_compile", *_JCONV)
 }
 REFERENCES = {
     "torch": functools.partial(TorchTrainer, mode="reference"),
