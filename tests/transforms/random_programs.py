@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from jconv.algorithms import Device
-from jconv.transforms.fusion import card, layer, norm
+from jconv.transforms.fusion import card, concatenation, layer, norm
 from tests.transforms.programs import WRAPPERS
 
 N = 4
@@ -270,6 +270,21 @@ def _norm_within_images(h, draw):
     return draw.pointwise(draw.activation(y + draw.copy(h) if draw.pick(True, False) else y))
 
 
+def _concatenated(h, draw):
+    """A dense filter's gradient is rounded to half, so the values are bounded. Others may read the joined array."""
+    h = draw.copy(jnp.tanh(h))
+    other, w = draw.pick(draw.copy, draw.depthwise, jnp.sin, lambda h: h)(h), draw.weights["dense"]
+    parts = draw.pick([h, other], [other, h], [h, other], [h, other, h])
+    axis = draw.pick(draw.axis, draw.axis, draw.axis, 0)
+    joined, layout = jnp.concatenate(parts, axis), "NHWC" if draw.axis == 3 else "NCHW"
+    w = jnp.concatenate([w, w[::-1], -w][: joined.shape[draw.axis] // N], 2).astype(h.dtype)
+    y = lax.conv_general_dilated(joined, w, (1, 1), "SAME", dimension_numbers=(layout, "HWIO", layout))
+    y = draw.pick(draw.activation, draw.affine, lambda y: draw.activation(y + draw.vector(y)))(
+        y[:N] if axis == 0 else y
+    )
+    return draw.pick(lambda: y, lambda: y, lambda: y + h, lambda: y + joined.mean())()
+
+
 BLOCKS = {
     "prologue": lambda h, draw: draw.depthwise(draw.activation(draw.affine(h))),
     "standardised input": lambda h, draw: draw.depthwise(draw.standardise(h)),
@@ -294,6 +309,7 @@ BLOCKS = {
     "upsampling": _upsampled,
     "an activated norm": _activated_norm,
     "a norm within images": _norm_within_images,
+    "a concatenation": _concatenated,
 }
 
 # The mean and the spread of each channel of the input.
@@ -349,6 +365,13 @@ class Program:
             if names & {"a residual join", "an MLP"}:
                 takes = lambda work, options: is_pointwise(work.spec) or takes_steps(work, options)
                 patch(layer, may_take_steps=lambda *_: True, takes_steps=takes)
+            if "a concatenation" in names:
+                patch(concatenation, _LEAST_BYTES=1, _CHANNELS=N)
+                patch(
+                    layer,
+                    may_take_steps=lambda *_: True,
+                    takes_steps=lambda work, options: work.spec.is_dense or takes_steps(work, options),
+                )
             yield
 
     def weights(self, values):

@@ -10,6 +10,7 @@ from jconv.transforms.fusion import (
     activated_norm,
     attention,
     batch_norm,
+    concatenation,
     epilogue,
     gates,
     norm,
@@ -36,6 +37,7 @@ PATTERNS = (
     widening.PATTERN,
     statistics.PATTERN,
     variance.PATTERN,
+    concatenation.PATTERN,
     pooling.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
