@@ -22,6 +22,7 @@ from jconv.algorithms import Device, Problem
 from jconv.algorithms.mosaic import pointwise
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import search
+from jconv.algorithms.protocol import Traits
 from jconv.ops.shared.checks import check_call
 from jconv.planning.plans import Kernel, Plan
 from jconv.work import PROLOGUE, ROLE_OF, Work
@@ -100,8 +101,6 @@ def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(work.operands))
-    if work.spec.is_integer:
-        return [jax.random.randint(key, like.shape, -128, 128, like.dtype) for key, like in zip(keys, structs(work))]
     return [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
 
 
@@ -113,7 +112,7 @@ def _bytes(work: Work) -> int:
 def floor_us(work: Work, bytes_per_us: float) -> float:
     """The time to move each array once, or to do the products at the best speed that cuBLAS reaches."""
     flops = 2 * len(work.passes) * work.spec.multiply_adds
-    return max(_bytes(work) / bytes_per_us, flops * work.spec.compute_dtype.itemsize / 2 / _FLOPS_PER_US)
+    return max(_bytes(work) / bytes_per_us, flops / _FLOPS_PER_US)
 
 
 def _tilings(problem: Problem, count: int) -> list[search.Config]:
@@ -148,16 +147,19 @@ def compared(row: Any, peer: Plan, algorithm: str, configs: Sequence[Any]) -> Ca
     return measure
 
 
+def cell(problem: Problem, traits: Traits, xla: dict[str, Any], ours: dict[str, Any], bytes_per_us: float) -> str:
+    """The floor, XLA's time and the first tiling's, which is in brackets where XLA's way is picked."""
+    us = f"{ours['us']:.0f}" if traits.priority(problem) else f"({ours['us']:.0f})"
+    us = us if ours["error"] < MOST_ERROR else "WRONG"
+    return f"{floor_us(problem.work, bytes_per_us):.0f} / {xla['us']:.0f} / {us}"
+
+
 def table(results: Sequence[Sequence[dict[str, Any]]], bytes_per_us: float) -> str:
-    """Each cell has the floor, XLA's time and the first tiling's, which is in brackets where XLA's way is picked."""
     lines: dict[tuple[str, float], list[str]] = {}
     for xla, ours, *_ in results:
         row = Row(*(ours[name] for name in Row._fields))
-        is_picked = pointwise.TRAITS.priority(row.problem()) > 0
-        us = "WRONG" if ours["error"] >= MOST_ERROR else f"{ours['us']:.0f}" if is_picked else f"({ours['us']:.0f})"
-        first = [f"{row.inputs} → {row.outputs}", row.work]
-        cells = lines.setdefault((row.work, row.inputs / row.outputs), first)
-        cells.append(f"{floor_us(row.fused_work(), bytes_per_us):.0f} / {xla['us']:.0f} / {us}")
+        cells = lines.setdefault((row.work, row.inputs / row.outputs), [f"{row.inputs} → {row.outputs}", row.work])
+        cells.append(cell(row.problem(), pointwise.TRAITS, xla, ours, bytes_per_us))
     header = [["channels at 56²", "work", "56²", "28²", "14²", "7²"], ["---"] * 2 + ["--:"] * 4]
     return "".join(f"| {' | '.join(line)} |\n" for line in [*header, *lines.values()])
 

@@ -1,10 +1,8 @@
 """Times `pallas_windows` beside cuDNN and the floor, on an NVIDIA GPU: `python -m benchmarks.windows`.
 
-The method and the flags are those of `benchmarks.pointwise`. XLA has no int8 convolution on a GPU, so there the peer is
-`matmul`, and the same layer in float16 is on the line above. The kernel writes int32, and the floor counts int8.
+The method and the flags are those of `benchmarks.pointwise`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,8 +24,7 @@ WORKS: dict[str, tuple[Any, ...]] = {  # The fields of a `Work`, after its spec.
     "input gradient": (("dy", "w"), ("dx",)),
     "filter gradient": (("x", "dy"), ("dw",)),
     "bias, residual, ReLU": (("x", "w", "bias", "residual"), ("y",), None, "relu"),
-    "moments": pointwise.WORKS["moments"],
-    "norm, moments": pointwise.WORKS["norm, moments"],
+    **{name: pointwise.WORKS[name] for name in ("norm, moments", "norm, moments: both gradients")},
 }
 _PASSES = list(WORKS)[:3]
 
@@ -36,34 +33,29 @@ class Row(NamedTuple):
     x: tuple[int, ...]
     work: str
     groups: int = 1
-    taps: int = 3
     stride: int = 1
-    dtype: str = "float16"
 
     def problem(self) -> Problem:
-        w, dtype = (*[self.taps] * (len(self.x) - 2), self.x[-1] // self.groups, self.x[-1]), np.dtype(self.dtype)
-        spec = check_call(self.x, w, (dtype, dtype), groups=self.groups, stride=self.stride, padding="SAME").spec
-        out_dtype = spec.sum_dtype if spec.is_integer or self.work == "filter gradient" else dtype
-        is_simulated = jax.default_backend() == "cpu"
-        return Problem(Work(spec, *WORKS[self.work]), (out_dtype,), Device.of(), interpret=is_simulated)
+        w, half = (*[3] * (len(self.x) - 2), self.x[-1] // self.groups, self.x[-1]), np.dtype("float16")
+        spec = check_call(self.x, w, (half, half), groups=self.groups, stride=self.stride, padding=1).spec
+        work = Work(spec, *WORKS[self.work])
+        dtypes = tuple(spec.sum_dtype if name == "filter_grad" else half for name in work.passes)
+        return Problem(work, dtypes, Device.of(), interpret=jax.default_backend() == "cpu")
 
     def __str__(self) -> str:
         notes = [f"groups of {self.x[-1] // self.groups}"] * (self.groups > 1) + ["stride 2"] * (self.stride > 1)
-        return ", ".join([f"{by([self.taps] * (len(self.x) - 2))} on {self.x}", *notes, self.dtype])
+        return ", ".join([f"({self.x[0]}, {by(self.x[1:-1])}, {self.x[-1]})", *notes])
 
 
 _RESNET = (56, 64), (28, 128), (14, 256), (7, 512)
-_GROUPED = (56, 128, 4), (28, 256, 8), (14, 512, 16), (7, 1024, 32), *((28, 8 * n, n) for n in (24, 40, 48, 56, 64))
+_GROUPED = (56, 128, 4), (28, 256, 8), (14, 512, 16), (7, 1024, 32), *((28, 8 * n, n) for n in (24, 40, 48, 56))
 ROWS = [
     *(Row((128, side, side, n), work) for side, n in _RESNET for work in WORKS),
-    *(Row((1, side, side, n), work) for side, n in _RESNET for work in ("forward", "bias, residual, ReLU")),
     *(Row((128, 56, 56, 128), work, groups, stride=2) for groups in (1, 16) for work in _PASSES),
     *(Row((128, side, side, n), work, n // width) for side, n, width in _GROUPED for work in _PASSES),
     *(Row((2, 64, 64, 64, 64), work) for work in _PASSES),
-    *(Row((128, 28, 28, 256), "forward", groups, dtype=dtype) for groups in (1, 32) for dtype in ("float16", "int8")),
-    *(Row((128, 14, 14, 1024), "forward", taps=1, dtype=dtype) for dtype in ("float16", "int8")),
 ]
-"""ResNet-50's layers, ResNeXt-50's, RegNet's widths, a 3-D U-Net's, and int8."""
+"""With three taps along each axis: ResNet-50's layers, ResNeXt-50's, RegNet's widths, and a 3-D U-Net's."""
 
 
 def prepare(job: tuple[Row, int]) -> Callable[[], Measurements]:
@@ -72,13 +64,21 @@ def prepare(job: tuple[Row, int]) -> Callable[[], Measurements]:
 
 
 def table(results: Sequence[Measurements], bytes_per_us: float) -> str:
-    lines = [["layer", "work", "floor", "XLA", "first tiling", "best tiling"], ["---"] * 2 + ["--:"] * 4]
-    for peer, *tilings in results:
-        row = Row(*(peer[name] for name in Row._fields))
-        ours = [each["us"] if each["error"] < pointwise.MOST_ERROR else math.inf for each in tilings]
-        times = pointwise.floor_us(row.problem().work, bytes_per_us), peer["us"], ours[0], min(ours)
-        lines.append([str(row), row.work, *("WRONG" if us == math.inf else f"{us:.0f}" for us in times)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    """The bare passes, and then the fused work. Cells are as in `benchmarks.pointwise`."""
+    cells: dict[str, dict[str, str]] = {}
+    for xla, ours, *_ in results:
+        row = Row(*(ours[name] for name in Row._fields))
+        cells.setdefault(str(row), {})[row.work] = pointwise.cell(
+            row.problem(), windows.TRAITS, xla, ours, bytes_per_us
+        )
+    tables = []
+    for works in _PASSES, [name for name in WORKS if name not in _PASSES]:
+        lines = [["input", *works], ["---", *["--:"] * len(works)]]
+        lines += [
+            [layer, *(found.get(w, "–") for w in works)] for layer, found in cells.items() if found.keys() & works
+        ]
+        tables.append("".join(f"| {' | '.join(line)} |\n" for line in lines))
+    return "\n".join(tables)
 
 
 if __name__ == "__main__":

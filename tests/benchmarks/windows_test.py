@@ -18,15 +18,17 @@ class WindowsTest(parameterized.TestCase):
             problem = row.problem().replace(device=Device("cuda", None, (9, 0)), interpret=False)
             self.assertIsNone(load("pallas_windows").why_not(problem), row)
 
-    @parameterized.product(work=["bias, residual, ReLU", "filter gradient", "int8"])
+    @parameterized.parameters(
+        ("bias, residual, ReLU", "0 / 7 / 7 | – | – |"), ("filter gradient", "– | – | 0 / 7 / 7 |")
+    )
     @pytest.mark.long
     @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "interpreting kernels needs JAX 0.11")
-    def test_a_row_is_compared_and_printed(self, work):
-        row = windows.Row((1, 4, 4, 16), "forward", dtype=work) if work == "int8" else windows.Row((1, 4, 4, 16), work)
+    def test_a_row_is_compared_and_printed(self, work, cells):
+        row = windows.Row((1, 4, 4, 16), work)
         clock = dict(copies_needed=lambda _: 1, kernel_time=lambda *_: timing.Timing(7.0, {}))
         with mock.patch.multiple(timing, **clock):
-            line = windows.table([windows.prepare((row, 1))()], bytes_per_us=1e9).splitlines()[-1]
-        self.assertEqual(line, f"| 3x3 on (1, 4, 4, 16), {row.dtype} | {row.work} | 0 | 7 | 7 | 7 |")
+            table = windows.table([windows.prepare((row, 1))()], bytes_per_us=1e9)
+        self.assertIn(f"| (1, 4x4, 16) | {cells}", table.splitlines())
 
 
 if __name__ == "__main__":
