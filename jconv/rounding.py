@@ -43,3 +43,26 @@ def _round_operand_jvp(
     dtype: DTypeLike, held_in: DTypeLike, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     return round_operand(primals[0], dtype, held_in), tangents[0].astype(held_in)
+
+
+def settled(product: jax.Array) -> jax.Array:
+    """The same values. It keeps a compiler from merging a product into the next sum, with one rounding for both."""
+    return jnp.where(jnp.isnan(product), jnp.nan, product)
+
+
+@functools.partial(jax.jit, inline=True)
+def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / b` as IEEE rounds it, on which a tie depends.
+
+    XLA multiplies by a reciprocal, or on a GPU divides approximately. This corrects its quotient by the remainder,
+    which is found exactly from halves of 12 bits, since their products fit float32.
+    """
+
+    def halves(value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        high = lax.reduce_precision(value, 8, 11)
+        return high, value - high
+
+    a, quotient = settled(a), settled(a / b)
+    (q_high, q_low), (b_high, b_low) = halves(quotient), halves(b)
+    remainder = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low
+    return jnp.where(jnp.isfinite(remainder), quotient + remainder / b, quotient)

@@ -87,6 +87,13 @@ def _with_gelu(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, w[0, 0, 0].astype("float32"), activation="gelu", **keywords)
 
 
+def _quantized(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
+    vector = w[0, 0, 0].astype("float32")
+    operands = jconv.Quantized(x, 1.0, -128), jconv.Quantized(w, vector), 2 * vector
+    after = dict(residual=jconv.Quantized(x, 3 * vector, 5), activation="relu", out_scale=4 * vector, out_zero_point=-7)
+    return jconv.quantized_conv(*operands, **after, **keywords).values
+
+
 def _norm(x: jax.Array, w: jax.Array, *, algorithm: str, groups: int | None, **_: Any) -> jax.Array:
     """A layer norm, or with `groups` a group norm. Its scale and bias come from `w`."""
 
@@ -129,6 +136,7 @@ SAMPLES = {
         Sample("groups", jconv.conv, (32, 28, 28, 112), (3, 3), "bfloat16", stride=2, groups=2),
         Sample("phases", _grads(jconv.conv, 0, 1), (32, 28, 28, 128), (3, 3), stride=2, kernels=3, dense=128),
         Sample("int8", jconv.conv, (8, 8, 14, 14, 128), (3, 3, 3), "int8", dense=128),
+        Sample("quantized", _quantized, (128, 14, 14, 256), (3, 3), "int8", dense=256),
     ],
     "pallas_norm": [
         Sample("layer norm", _grads(_layer_norm, 0, 1), (63, 7, 7, 768), (1, 1), kernels=2),

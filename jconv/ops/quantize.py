@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jconv.errors import dtype_or_none, warn
 from jconv.ops.shared import arguments
 from jconv.ops.shared.integers import saturating_add
-from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.rounding import FULL_PRECISION_SCOPE, divide, settled
 
 _DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32")
 
@@ -138,7 +138,7 @@ def quantize(
         if scale is None:
             scale = _fitting_scale(x, zero_point, dtype, None if axis is None else others)
         scale = along_axis("scale", checked_scale("scale", scale))
-        steps = jnp.round(_divide(lax.stop_gradient(x), lax.stop_gradient(scale)))
+        steps = jnp.round(divide(lax.stop_gradient(x), lax.stop_gradient(scale)))
         values = _to_integers(jnp.where(jnp.isnan(steps), 0, steps), zero_point, dtype)
     return Quantized(values, scale, zero_point)
 
@@ -181,11 +181,6 @@ def checked_zero_point(name: str, value: Any, dtype: np.dtype) -> Any:
     return zero_point.astype(np.int32)
 
 
-def settled(product: jax.Array) -> jax.Array:
-    """The same values. It keeps a compiler from merging a product into the next sum, with one rounding for both."""
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
-
-
 @functools.partial(jax.jit, static_argnames="dtype", inline=True)
 def _to_integers(steps: jax.Array, zero_point: Any, dtype: np.dtype) -> jax.Array:
     """`clip(steps + zero_point)`, exactly, for whole float32 `steps`."""
@@ -215,7 +210,7 @@ def _fitting_scale(x: jax.Array, zero_point: Any, dtype: np.dtype, over: tuple[i
 
     def needed(x: jax.Array, room: jax.Array) -> jax.Array:
         largest = x.max(over, keepdims=over is not None, initial=0)
-        return jnp.where(room > 0, _divide(largest, jnp.maximum(room, 1)), 0)
+        return jnp.where(room > 0, divide(largest, jnp.maximum(room, 1)), 0)
 
     zero = jnp.asarray(zero_point, jnp.float32)
     scale = jnp.maximum(needed(x, float(limits.max) - zero), needed(-x, zero - float(lowest)))
@@ -224,21 +219,3 @@ def _fitting_scale(x: jax.Array, zero_point: Any, dtype: np.dtype, over: tuple[i
     if not isinstance(scale, jax.core.Tracer) and ((x < 0) & (zero == limits.min)).any():
         warn(f"x's negative values become 0 in {dtype.name} with this zero point; pass a higher zero_point")
     return jnp.where(scale < np.finfo(np.float32).tiny, 1, scale)
-
-
-@functools.partial(jax.jit, inline=True)
-def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a / b` as IEEE rounds it, on which a tie depends.
-
-    XLA multiplies by a reciprocal, or on a GPU divides approximately. This corrects its quotient by the remainder,
-    which is found exactly from halves of 12 bits, since their products fit float32.
-    """
-
-    def halves(value: jax.Array) -> tuple[jax.Array, jax.Array]:
-        high = lax.reduce_precision(value, 8, 11)
-        return high, value - high
-
-    a, quotient = settled(a), settled(a / b)
-    (q_high, q_low), (b_high, b_low) = halves(quotient), halves(b)
-    remainder = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low
-    return jnp.where(jnp.isfinite(remainder), quotient + remainder / b, quotient)

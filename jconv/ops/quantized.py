@@ -12,14 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jconv import activations
 from jconv.activations import ActivationLike
 from jconv.layout import Role
-from jconv.ops.quantize import Quantized, checked_scale, checked_zero_point, quantize, quantized_dtype, settled
+from jconv.ops import quantized_steps
+from jconv.ops.quantize import Quantized, checked_scale, checked_zero_point, quantize, quantized_dtype
+from jconv.ops.quantized_steps import Steps
 from jconv.ops.quantized_sums import exact_sums, for_each_output, is_known_zero
 from jconv.ops.shared import arguments
 from jconv.ops.shared.arguments import Keywords
 from jconv.ops.shared.call import ConvCall, activate
 from jconv.ops.shared.checks import check_call
 from jconv.ops.shared.integers import saturate, saturating_add
-from jconv.rounding import FULL_PRECISION_SCOPE
+from jconv.rounding import FULL_PRECISION_SCOPE, settled
 from jconv.spec import ROLES, Pass
 
 Operand = ArrayLike | Quantized
@@ -126,35 +128,30 @@ class QuantizedLayer:
         with jax.named_scope(FULL_PRECISION_SCOPE):
             scale = self.x.scale.reshape(()) * _placed(call, role, self.w.scale)
             bias = None if self.bias is None else _bias(call, role, self.bias, scale, self.w)
-            return self._output(call, role, *exact_sums(call, pass_name, self.x, self.w), scale, bias)
+            steps = self._steps(call, role, scale, bias)
+            is_int32 = steps.out_scale is None and steps.out_dtype == jnp.int32
+            y = None if is_int32 or pass_name != "forward" else quantized_steps.forward(call, self.x, self.w, steps)
+            if y is None:
+                sums, y = _real_values(*exact_sums(call, pass_name, self.x, self.w), steps)
+                if is_int32:
+                    return _in_int32(sums, y, steps, bias)
+            if isinstance(y, Quantized):
+                return y
+            if steps.out_scale is None:
+                return y.astype(steps.out_dtype)
+            return quantize(y, steps.out_scale, steps.out_zero_point, steps.out_dtype)
 
-    def _output(
-        self, call: ConvCall, role: Role, sums: jax.Array, unbounded: jax.Array, scale: Any, bias: "_Bias | None"
-    ) -> Any:
+    def _steps(self, call: ConvCall, role: Role, scale: Any, bias: "_Bias | None") -> Steps:
         dtype = None if self.out_dtype is None else arguments.dtype("out_dtype", self.out_dtype)
         is_float = dtype is not None and not arguments.is_integer(dtype)
-        if self.out_scale is None and not is_float and dtype not in (None, jnp.int32):
-            raise ValueError(f"out_dtype={dtype} needs an out_scale; without one the result is int32")
-        if bias is not None:
-            sums, before = saturating_add(sums, bias.steps), sums
-            fits = (sums == before + bias.steps) & (unbounded == before.astype(jnp.float32))
-            unbounded = jnp.where(fits, sums.astype(jnp.float32), unbounded + bias.steps.astype(jnp.float32))
-        real = settled(unbounded * scale)
-        if bias is not None:  # Where the bias is in the sums, this adds zero, and gives its gradients unrounded.
-            real += jnp.where(bias.apart, bias.rest, bias.rest - lax.stop_gradient(bias.rest))
-        if self.residual is not None:
-            real += _real_residual(self.residual, real.shape)
-        real = activate("activation", self.activation, real)
-        if is_float and self.out_scale is None:
-            return real.astype(dtype)
+        # Where the bias is in the sums, its rest adds zero, and gives its gradients unrounded.
+        rest = bias and jnp.where(bias.apart, bias.rest, bias.rest - lax.stop_gradient(bias.rest))
+        residual = None if self.residual is None else _checked_residual(self.residual, call.shape(role))
+        before = scale, bias and bias.steps, rest, residual, self.activation
         if self.out_scale is None:
-            if self.residual is not None or not activations.is_among(self.activation, "relu"):
-                return quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
-            sums = activate("activation", self.activation, sums)  # float32 would lose bits.
-            if bias is None or bias.apart is False:
-                return Quantized(sums, scale)
-            wide = quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
-            return Quantized(jnp.where(bias.apart | (wide.scale != scale), wide.values, sums), wide.scale)
+            if not is_float and dtype not in (None, jnp.int32):
+                raise ValueError(f"out_dtype={dtype} needs an out_scale; without one the result is int32")
+            return Steps(*before, None, None, np.dtype(np.int32) if dtype is None else dtype)
         if is_float:
             raise ValueError("out_scale asks for integers, and out_dtype for floats; pass only one of them")
         dtype = quantized_dtype("out_dtype", self.x.dtype if dtype is None else dtype)
@@ -163,7 +160,32 @@ class QuantizedLayer:
         if out_zero_point.size != 1:
             raise ValueError(f"out_zero_point has shape {out_zero_point.shape}, but all channels share one number")
         out_scale = out_scale.reshape(()) if out_scale.size == 1 else call.place(role, "out_scale", out_scale)
-        return quantize(real, out_scale, out_zero_point.reshape(()), dtype)
+        return Steps(*before, out_scale, out_zero_point.reshape(()), dtype)
+
+
+def _real_values(sums: jax.Array, unbounded: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+    """The sums with the bias, and the layer's result in float32."""
+    if steps.bias_steps is not None:
+        sums, before = saturating_add(sums, steps.bias_steps), sums
+        fits = (sums == before + steps.bias_steps) & (unbounded == before.astype(jnp.float32))
+        unbounded = jnp.where(fits, sums.astype(jnp.float32), unbounded + steps.bias_steps.astype(jnp.float32))
+    real = settled(unbounded * steps.scale)
+    if steps.bias_rest is not None:
+        real += steps.bias_rest
+    if (residual := steps.residual) is not None:
+        real += residual.dequantize() if isinstance(residual, Quantized) else residual.astype(jnp.float32)
+    return sums, activate("activation", steps.activation, real)
+
+
+def _in_int32(sums: jax.Array, real: jax.Array, steps: Steps, bias: "_Bias | None") -> Quantized:
+    scale = steps.scale
+    if steps.residual is not None or not activations.is_among(steps.activation, "relu"):
+        return quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+    sums = activate("activation", steps.activation, sums)  # float32 would lose bits.
+    if bias is None or bias.apart is False:
+        return Quantized(sums, scale)
+    wide = quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+    return Quantized(jnp.where(bias.apart | (wide.scale != scale), wide.values, sums), wide.scale)
 
 
 def _checked(name: str, operand: Operand) -> Quantized:
@@ -238,9 +260,12 @@ def _scale_that_holds(real: jax.Array, scale: Any) -> jax.Array:
     return jnp.maximum(jnp.where(largest <= _MOST_STEPS * scale, scale, largest * 2.0**-30), _TINY)
 
 
-def _real_residual(residual: Operand, shape: tuple[int, ...]) -> jax.Array:
-    real = Quantized(*residual).dequantize() if isinstance(residual, Quantized) else residual
-    real = arguments.shaped("residual", real, shape, "the output's")
+def _checked_residual(residual: Operand, shape: tuple[int, ...]) -> jax.Array | Quantized:
+    if isinstance(residual, Quantized):
+        residual = Quantized(*residual)
+        arguments.shaped("residual", residual.values, shape, "the output's")
+        return residual
+    real = arguments.shaped("residual", residual, shape, "the output's")
     if arguments.is_integer(real.dtype):
         raise TypeError(f"residual holds {real.dtype} values of no known scale; pass it as a Quantized, or as floats")
-    return real.astype(jnp.float32)
+    return real

@@ -21,7 +21,7 @@ _INT32 = np.iinfo(np.int32)
 def exact_sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> tuple[jax.Array, jax.Array]:
     """The sums of `(x - x.zero_point) * (w - w.zero_point)`, in the user's form: saturated in int32, and in float32."""
     spec, (role_in, _, role_out) = call.spec, ROLES[pass_name]
-    (x_values, x_zero), (w_values, w_zero) = _as_int8(x), _as_int8(w)
+    (x_values, x_zero), (w_values, w_zero) = as_int8(x), as_int8(w)
     x_zero, per_output = x_zero.reshape(()), for_each_output(call, role_out, "zero_point", w_zero)
     inner_x, inner_w = call.enter(role_in, x_values), call.enter("w", w_values)
 
@@ -54,8 +54,7 @@ def exact_sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> t
         if not is_known_zero(x_zero):
             image = spec.replace(batch=1)
             sums -= x_zero * with_centred_w(image, jnp.ones(image.shape(role_in), jnp.int8))
-    products = math.prod(spec.taps) * call.channels(role_in) // spec.groups
-    if products * _largest_step(x) * _largest_step(w) <= _INT32.max:
+    if largest_sum(call, role_in, x, w) <= _INT32.max:
         sums = call.leave(role_out, sums)
         return sums, sums.astype(jnp.float32)
     # A sum that wrapped is a multiple of 2**32 away from its float32 estimate.
@@ -63,6 +62,11 @@ def exact_sums(call: ConvCall, pass_name: Pass, x: Quantized, w: Quantized) -> t
     wrapped = jnp.abs(estimate - sums) > 2.0**31
     limit = jnp.where(estimate > 0, np.int32(_INT32.max), np.int32(_INT32.min))
     return jnp.where(wrapped, limit, sums), jnp.where(wrapped, estimate, sums.astype(jnp.float32))
+
+
+def largest_sum(call: ConvCall, role: Role, x: Quantized, w: Quantized) -> int:
+    """A bound on their size, if `x` has this role."""
+    return math.prod(call.spec.taps) * call.channels(role) // call.spec.groups * _largest_step(x) * _largest_step(w)
 
 
 def _has_a_thin_border(spec: ConvSpec) -> bool:
@@ -81,7 +85,7 @@ def _filter_sums(spec: ConvSpec, w: jax.Array, zero_point: Any) -> jax.Array:
     return sums.transpose(spec.layout.place("y", range(ndim)))
 
 
-def _as_int8(operand: Quantized) -> tuple[jax.Array, Any]:
+def as_int8(operand: Quantized) -> tuple[jax.Array, Any]:
     """Values and a zero point with the same difference."""
     if operand.dtype == jnp.uint8:
         return (operand.values.astype(jnp.int16) - 128).astype(jnp.int8), operand.zero_point - np.int32(128)

@@ -20,6 +20,7 @@ from jconv.primitives.passes import (
     spec_of,
     tangent_p,
 )
+from jconv.primitives.quantized import convolve_quantized, quantized_p
 
 __all__ = [
     "COMPOSITES",
@@ -28,6 +29,7 @@ __all__ = [
     "both_grads_p",
     "convolve",
     "convolve_fused",
+    "convolve_quantized",
     "filter_grad_p",
     "forward_p",
     "fused_filter_grad",
@@ -35,6 +37,7 @@ __all__ = [
     "fused_p",
     "fused_tangent_p",
     "input_grad_p",
+    "quantized_p",
     "spec_of",
     "tangent_p",
 ]

@@ -26,6 +26,7 @@ from jconv.primitives.passes import (
     input_grad_p,
     tangent_p,
 )
+from jconv.primitives.quantized import quantized_p
 from jconv.primitives.sharding import sharded_like
 from jconv.spec import ROLES, ConvSpec, Pass
 
@@ -107,7 +108,7 @@ def _drop_unused_gradient(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], 
 for _name, _primitive in PRIMITIVES.items():
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _name)
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _name)
-for _primitive in COMPOSITES.keys() - {fused_p}:
+for _primitive in {*COMPOSITES, quantized_p} - {fused_p}:
     ad.primitive_jvps[_primitive] = functools.partial(_composite_jvp, _primitive)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 ad.primitive_transposes[both_grads_p] = _both_grads_transpose

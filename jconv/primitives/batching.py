@@ -15,6 +15,7 @@ from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.fused import fused_p
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, convolve
+from jconv.primitives.quantized import quantized_p
 from jconv.spec import ROLES, ConvSpec, Pass
 from jconv.work import ROLE_OF, Work
 
@@ -77,14 +78,14 @@ def _split(shape: tuple[int, ...], axis: int, runs: int) -> tuple[int, ...]:
 
 
 def _batch_fused(
-    operands: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, work: Work, **params: Any
+    primitive: Primitive, operands: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, work: Work, **params: Any
 ) -> tuple[Any, Any]:
     """Stays fused where only activations are mapped, and nothing is summed over the batch."""
     roles = [ROLE_OF.get(name, "w") for name in work.operands]
     counts = {role: a.shape[axis] for role, a, axis in zip(roles, operands, mapped_axes) if axis is not None}
     count, explicit = next(iter(counts.values())), any(jax.typeof(a).sharding.mesh.explicit_axes for a in operands)
     if "w" in counts or "sum" in work.results or explicit:
-        return _batch_composite(fused_p, operands, mapped_axes, work=work, **params)
+        return _batch_composite(primitive, operands, mapped_axes, work=work, **params)
     spec = work.spec
     larger = spec.replace(batch=count * spec.batch)
 
@@ -93,7 +94,7 @@ def _batch_fused(
         return jnp.moveaxis(stack, 0, spec.layout.axes(role)[0]).reshape(larger.shape(role))
 
     folded = [a if role == "w" else fold(role, a, axis) for role, a, axis in zip(roles, operands, mapped_axes)]
-    results = fused_p.bind(*folded, work=work.replace(spec=larger), **params)
+    results = primitive.bind(*folded, work=work.replace(spec=larger), **params)
     places = [(work.shape(name), spec.layout.axes(ROLE_OF[name])[0]) for name in work.results]
     unfolded = [array.reshape(*shape[:at], count, *shape[at:]) for array, (shape, at) in zip(results, places)]
     return unfolded, [at for _, at in places]
@@ -119,4 +120,5 @@ def _register(primitive: Primitive, rule: Any) -> None:
 for _name, _primitive in PRIMITIVES.items():
     _register(_primitive, functools.partial(_batch, _name))
 for _primitive in COMPOSITES:
-    _register(_primitive, _batch_fused if _primitive is fused_p else functools.partial(_batch_composite, _primitive))
+    _rule = _batch_fused if _primitive in (fused_p, quantized_p) else _batch_composite
+    _register(_primitive, functools.partial(_rule, _primitive))

@@ -13,12 +13,13 @@ from jconv.planning.options import Options
 from jconv.primitives import norm
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
+from jconv.primitives.quantized import quantized_p
 from jconv.spec import ROLES, ConvSpec
 from jconv.work import BESIDE_X, DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
 _NORMS = (norm.norm_p, norm.grads_p)
-PLANNED = (*_PASSES, fused_p, fused_grads_p, *_NORMS)
+PLANNED = (*_PASSES, fused_p, fused_grads_p, quantized_p, *_NORMS)
 """The primitives that are one piece of work each. A tangent is lowered as the forward passes that it is made of."""
 
 
@@ -44,6 +45,7 @@ def requests(
         # Without a dtype of its own, a gradient has that of what it is the gradient of, and `y` that of `x`.
         like = lambda name: operands["w" if ROLES[name][2] == "w" else "x"].dtype
         dtypes = [params.get("out_dtype") or like(name) for name in work.passes]
+        dtypes = [work.spec.sum_dtype] if primitive is quantized_p else dtypes
         card = targets.device_for(device, placement.visible_mesh(*operands.values()), params["options"].target)
         return Request.pose(work, dtypes, params["options"], card, placement.find(work.spec, operands, device_count))
 
@@ -56,7 +58,7 @@ def takes_steps(work: Work, options: Options) -> bool:
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     But moments mean training, where a prologue is worth recomputing on any card, and the gradients may have a kernel.
     """
-    if not work.spec.is_dense:
+    if not work.spec.is_dense and not work.spec.is_integer:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
     if work.spec.is_empty:
         return False
@@ -90,4 +92,5 @@ def why_no_kernel_for(forward: Norm, options: Options) -> str | None:
 def _as_traced(work: Any, options: Options) -> Request:
     default = Device.of("cuda" if options.target in targets.CAPABILITIES else None)
     card = targets.device_for(default, placement.visible_mesh(), options.target)
-    return Request.pose(work, [work.spec.compute_dtype], options, card, placement.Placement())
+    out_dtype = work.spec.sum_dtype if work.spec.is_integer else work.spec.compute_dtype
+    return Request.pose(work, [out_dtype], options, card, placement.Placement())

@@ -28,33 +28,35 @@ class FilterPreparer(ConstantReader):
         return super().run(program, args)
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        takes_a_filter = op.eqn.primitive in (primitives.forward_p, primitives.input_grad_p)
-        if not takes_a_filter or op.inputs[1] not in self._constant or op.params["spec"].is_empty:
+        takes_a_filter = op.eqn.primitive in (primitives.forward_p, primitives.input_grad_p, primitives.quantized_p)
+        if not takes_a_filter or op.inputs[1] not in self._constant or primitives.spec_of(op.params).is_empty:
             return super().apply(op, args)
-        x, w = args[0], jnp.asarray(args[1]).astype(op.params["spec"].compute_dtype)
+        args = [args[0], jnp.asarray(args[1]).astype(primitives.spec_of(op.params).compute_dtype), *args[2:]]
         device = Device.of()
-        (request,) = requests(op.eqn.primitive, [jax.typeof(x), jax.typeof(w)], op.params, device, 1)
+        (request,) = requests(op.eqn.primitive, list(map(jax.typeof, args)), op.params, device, 1)
         if request.placement.mesh is not None or not request.is_measurable:
-            return op.bind([x, w])
+            return op.bind(args)
         try:
             tuner.measure_on_a_miss(request)
-            (kernel,) = checker.trusted_plan(request).kernels
+            plan = checker.trusted_plan(request)
         except UnsupportedError:  # It may be meant for export to another platform. If not, lowering will say so.
-            return op.bind([x, w])
-        if not kernel.traits.prepares_filter:
-            return op.bind([x, w])
-        layer = lambda x, w: op.bind([x, w])[0]
-        here = lambda x, w: kernel.run(x, w)[0].astype(op.params["out_dtype"])
-        y = lax.platform_dependent(lax.stop_gradient(x), w, default=layer, **{device.platform: here})
-        return [_with_derivative_of(layer, y, x, w)]
+            return op.bind(args)
+        if not plan.kernels[0].traits.prepares_filter:
+            return op.bind(args)
+        layer = lambda *arrays: op.bind(arrays)[0]
+        here = lambda *arrays: plan.run(*arrays)[0].astype(op.outputs[0].dtype)
+        y = lax.platform_dependent(*map(lax.stop_gradient, args), default=layer, **{device.platform: here})
+        return [_with_derivative_of(layer, y, *args)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
-    """`y`, which an algorithm made as `layer(x, w)`. Its own ops round, or are kernels, so they give no derivative."""
+def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, *arrays: jax.Array) -> jax.Array:
+    """`y`, made as `layer(*arrays)`. Its own ops round, or are kernels, and have no derivative."""
     return y
 
 
 @_with_derivative_of.defjvp
 def _layer_jvp(layer: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _with_derivative_of(layer, *primals), layer(tangents[1], primals[2])
+    _, x, w, *others = primals
+    _, tangent = jax.jvp(lambda x, *others: layer(x, w, *others), (x, *others), (tangents[1], *tangents[3:]))
+    return _with_derivative_of(layer, *primals), tangent

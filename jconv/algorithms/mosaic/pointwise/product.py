@@ -97,7 +97,7 @@ def buffers(tiling: Product, interpret: bool) -> dict[str, Any]:
     config, names, dtype = tiling.config, tiling.arrays, tiling.work.spec.compute_dtype
     left, out, in_stage = tiling.left_panel, tiling.out_panel, config.depth // tiling.left_panel
     smem = {name: panels.smem((tiling.stages, CONSUMERS, in_stage, config.rows, left), dtype) for name in names.lefts}
-    smem |= {name: panels.smem((CONSUMERS, config.slots, config.rows, out), dtype) for name in names.tiles}
+    smem |= {n: panels.smem((CONSUMERS, config.slots, config.rows, out), tiling.dtype(n)) for n in names.tiles}
     for written, width in (names.entered, left), (names.outputs, out):
         smem |= {n: panels.smem((CONSUMERS, config.buffers, config.rows, width), tiling.dtype(n)) for n in written}
     slots = tiling.counts[1] if config.keeps_filter else tiling.stages

@@ -113,7 +113,7 @@ class Product:
 
     @property
     def out_panel(self) -> int:
-        return _panel(self.config.columns, self.out_dtype.itemsize)
+        return _panel(self.config.columns, max(self.dtype(name).itemsize for name in ("y", *self.arrays.tiles)))
 
     @property
     def filter_is_transposed(self) -> bool:
@@ -129,8 +129,8 @@ class Product:
         return has_steps(self.work, self.arrays.lefts[0])
 
     def dtype(self, name: str) -> np.dtype:
-        """Of an array that it writes."""
-        return self.out_dtype if name in ("y", "dx") else self.work.spec.compute_dtype
+        """Of an array that the epilogue reads or writes."""
+        return self.out_dtype if name in ("y", "dx") else self.work.dtype(name)
 
     @functools.cached_property
     def arrays(self) -> "Arrays":
@@ -155,9 +155,9 @@ class Product:
     def stages(self) -> int:
         config, (lefts, entered, tiles, outputs, _) = self.config, self.arrays
         filter_bytes = self.itemsize * self.parts * self.left_panel * config.columns
-        each_out = sum(self.dtype(name).itemsize for name in outputs)
+        each_in, each_out = (sum(self.dtype(name).itemsize for name in names) for names in (tiles, outputs))
         each_row = config.buffers * (self.out_panel * each_out + 2 * self.left_panel * len(entered))
-        each_row += 2 * config.slots * self.out_panel * len(tiles) + 2 * sum(self.joint_shape) * config.is_joint
+        each_row += config.slots * self.out_panel * each_in + 2 * sum(self.joint_shape) * config.is_joint
         fixed = CONSUMERS * config.rows * each_row + config.keeps_filter * self.counts[1] * filter_bytes
         stage = self.itemsize * CONSUMERS * self.left_rows * config.depth * len(lefts)
         return stages(self.arch.smem_bytes - fixed, stage + (not config.keeps_filter) * filter_bytes)

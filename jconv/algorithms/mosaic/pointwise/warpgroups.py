@@ -183,17 +183,13 @@ class Consumer(Warpgroup):
     def finish(self, totals: jax.Array, turn: jax.Array, i: int, shares: Cells) -> Cells:
         """Takes one panel through the epilogue."""
         tiling, config, names = self.tiling, self.tiling.config, self.tiling.arrays
-        shape = _, width = config.rows, tiling.out_panel
+        width = tiling.out_panel
         count, columns = turn * (config.columns // width) + i, slice(i * width, (i + 1) * width)
         slot, left = panels.divided(count, config.slots)[1], self.left + i * width
         if names.tiles:
             plgpu.barrier_wait(self.tiles_arrived(slot))
-        cells = {name: self.read(self.smem[name].at[self.index, slot]).astype(jnp.float32) for name in names.tiles}
-        steps = Steps(tiling.work, panels.spread(self.gmem["after"], left, shape))
-        wanted, total = self.wanted(self.top(turn, self.index), shape), totals[:, columns]
-        values = steps.leave(total, cells, 0, wanted) | {"total": total}
-        if config.is_joint or "h" in names.outputs:
-            values["h"] = steps.enter(cells, wanted).astype(tiling.dtype("h"))
+        tiles = {name: self.smem[name].at[self.index, slot] for name in names.tiles}
+        values = self.leave(totals[:, columns], tiles, turn, left)
         if config.is_joint:
             self.smem["whole h"][self.index, :, columns] = values["h"]
         shares = {name: sums.added(share, values[name], self.interpret) for name, share in shares.items()}
@@ -201,6 +197,15 @@ class Consumer(Warpgroup):
         if names.tiles:
             self.fetch_tiles(count + config.slots)
         return shares
+
+    def leave(self, total: jax.Array, tiles: dict[str, Ref], turn: jax.Array, left: Index) -> Cells:
+        tiling, cells = self.tiling, {name: self.read(panel).astype(jnp.float32) for name, panel in tiles.items()}
+        steps = Steps(tiling.work, panels.spread(self.gmem["after"], left, total.shape))
+        wanted = self.wanted(self.top(turn, self.index), (tiling.config.rows, tiling.out_panel))
+        values = steps.leave(total, cells, 0, wanted) | {"total": total}
+        if tiling.config.is_joint or "h" in tiling.arrays.outputs:
+            values["h"] = steps.enter(cells, wanted).astype(tiling.dtype("h"))
+        return values
 
     def write(self, values: Cells, count: jax.Array, turn: jax.Array, left: Index, is_mine: Index = True) -> None:
         """Starts to store a panel of each. Its fence also serves whatever this warpgroup read or wrote before."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jconv.algorithms.mosaic import launch, pointwise
@@ -29,6 +30,7 @@ from jconv.algorithms.mosaic.windows.tiling import (
 from jconv.algorithms.portable import nonfinite, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
+from jconv.quantized_work import QuantizedWork
 from jconv.work import BESIDE_X, PROLOGUE, ROLE_OF, Arrays, Work
 
 _TUNING_CANDIDATES = 8
@@ -75,8 +77,8 @@ def why_not(problem: Problem) -> str | None:
         return f"it multiplies in float16, bfloat16 and int8, not {spec.compute_dtype.name}"
     if reason := launch.why_no_wgmma(problem):
         return reason
-    if spec.is_integer and (work.is_fused or "filter_grad" in work.passes):
-        return "in int8 it takes only a bare forward pass or input gradient"
+    if spec.is_integer and "filter_grad" in work.passes:
+        return "in int8 it takes only a forward pass or an input gradient"
     gives = [spec.sum_dtype] if spec.is_integer else [spec.compute_dtype, spec.sum_dtype]
     if problem.pass_name != "filter_grad" and problem.out_dtype not in gives:
         return f"it gives {' or '.join(dtype.name for dtype in gives)}, not {problem.out_dtype.name}"
@@ -102,7 +104,7 @@ def configs(problem: Problem) -> list[Config]:
         return [Config(None, each) for each in grads[:_TUNING_CANDIDATES]]
     if grads and xla.why_not(problem.passes[-1]) is None:
         grads.insert(_wins_filter_grad(problem), None)
-    products = search.products(_of_product(work), problem.out_dtype, arch, bool(grads) and work.has_prologue)
+    products = search.products(_of_product(work), _written(problem), arch, bool(grads) and work.has_prologue)
     first, *others = grads[:2] or [None]
     found = [Config(products[0], first), *(Config(products[0], each) for each in others)]
     return [*found, *(Config(each, first) for each in products[1:])][:_TUNING_CANDIDATES]
@@ -129,7 +131,7 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     work, spec = problem.work, problem.spec
     arrays, results = dict(zip(work.operands, operands)), dict[str, jax.Array]()
     for name in filter(ROLE_OF.get, work.operands):
-        arrays[name] = given.convert(ROLE_OF[name], arrays[name].astype(spec.compute_dtype), spec.layout)
+        arrays[name] = given.convert(ROLE_OF[name], arrays[name].astype(work.dtype(name)), spec.layout)
     if "y" in work.results:
         arrays["x"] = work.prologue(arrays)
     elif _has_dz(work):
@@ -190,7 +192,11 @@ def _wins_filter_grad(problem: Problem) -> bool:
 
 
 def _tiled(problem: Problem, config: ProductConfig) -> Product:
-    return Product(_of_product(problem.work), problem.out_dtype, launch.arch_for(problem), config)
+    return Product(_of_product(problem.work), _written(problem), launch.arch_for(problem), config)
+
+
+def _written(problem: Problem) -> np.dtype:
+    return problem.work.dtype("y") if isinstance(problem.work, QuantizedWork) else problem.out_dtype
 
 
 def _of_product(work: Work) -> Work:

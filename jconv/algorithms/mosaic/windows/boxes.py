@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.panels import LAYOUT, Index, Ref
-from jconv.algorithms.mosaic.windows.tiling import OUTPUT_ALIGNMENT, Cover, folded_size
+from jconv.algorithms.mosaic.windows.tiling import Cover, folded_size
 from jconv.algorithms.portable.common import cdiv
 from jconv.spec import ConvSpec
 
@@ -47,7 +47,7 @@ def as_output(array: jax.Array, cover: Cover) -> jax.Array:
     """With channels that the copy engine's strides can step over. On an axis of their own, it clips a tile's."""
     if max(cover.phases) > 1:  # Past one phase's channels lie the next one's, so nothing clips.
         return _in_cells(panels.padded(array, *_in_whole_strides(cover), cover.filter_shape[2]), cover.phases)
-    array = panels.padded(array, *cover.extent, cdiv(array.shape[-1], OUTPUT_ALIGNMENT) * OUTPUT_ALIGNMENT)
+    array = panels.padded(array, *cover.extent, cdiv(array.shape[-1], cover.alignment) * cover.alignment)
     return array.reshape(*cover.extent, cover.tiles, cover.pitch) if cover.pitch < cover.columns else array
 
 

@@ -18,7 +18,7 @@ _PRODUCT, _FILTER_GRAD = 0.87, 0.8  # Measured times over the model's.
 _SHARPNESS = 8  # The norm that blends the bounds by the chip and by memory.
 _SMEM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 128, 40  # Of a multiprocessor.
 _STEP_CYCLES = 60  # From a stage's last product to the next one's first.
-_INSTRUCTIONS = 5  # For a value on its way through the steps.
+_INSTRUCTIONS, _QUANTIZED_INSTRUCTIONS = 5, 12  # For a value on its way through the steps.
 _CHECK_US = 4.5  # To find that a result is finite.
 
 _LIBRARY_PRODUCT = {"forward": 1.4, "input_grad": 1.4, "filter_grad": 1.75}  # Over the tensor cores' own time.
@@ -34,14 +34,15 @@ def product_us(tiling: Product) -> float:
     step = _step_cycles(config.shared * rows, run_bytes, config.columns, copied, tiling.stages)
 
     panels = config.columns // tiling.out_panel
-    leaving = rows * config.columns * (_INSTRUCTIONS + 2 * len(names.totals)) / THREADS
+    instructions = _QUANTIZED_INSTRUCTIONS if tiling.is_quantized else _INSTRUCTIONS
+    leaving = rows * config.columns * (instructions + 2 * len(names.totals)) / THREADS
     leaving += H100.write * panels * (1 + (config.buffers < min(panels, 2)))
     leaving += H100.latency * bool(names.tiles) * (cdiv(panels, config.slots) - 1) / 2
     start = H100.latency + H100.copy * steps * filter_rows * config.keeps_filter
     block = start + cdiv(row_tiles, tiling.lanes) * (steps * step + math.prod(cover.phases) * leaving)
     on_chip_us = _PRODUCT * cdiv(tiles * tiling.lanes, arch.cores) * block / arch.cycles_per_us
 
-    each_out = sum(tiling.dtype(name).itemsize for name in names.outputs) + 2 * len(names.tiles)
+    each_out = sum(tiling.dtype(name).itemsize for name in (*names.outputs, *names.tiles))
     out_bytes = math.prod(cover.written) * cover.layer.out_channels * each_out
     moved = tiling.itemsize * math.prod(cover.layer.x_shape) + out_bytes
     is_turned = tiling.is_forward and tiling.filter_is_transposed and cover.layer.groups == 1

@@ -20,7 +20,7 @@ from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS
 from jconv.algorithms.mosaic.pointwise.warpgroups import Mask
 from jconv.algorithms.mosaic.steps import Cells
-from jconv.algorithms.mosaic.windows import boxes
+from jconv.algorithms.mosaic.windows import boxes, quantized
 from jconv.algorithms.mosaic.windows.tiling import PhasedCover, Product
 from jconv.work import CHANNELS_OF
 
@@ -38,6 +38,8 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
         order, taps, starts = cover.schedule()
         laid |= {"w": laid["w"][order], "taps": jnp.asarray(taps), "starts": jnp.asarray(starts)}
         roles = PhasedProducer, PhasedConsumer
+    if tiling.is_quantized:
+        laid, roles = laid | quantized.tables(tiling, arrays), (Producer, QuantizedConsumer)
     laid["w"] = laid["w"].reshape(-1, laid["w"].shape[-1])
     output = jax.eval_shape(lambda: boxes.as_output(jnp.zeros((*cover.written, layer.out_channels)), cover))
     shapes, smem = dict.fromkeys(names.outputs, output.shape), _buffers(tiling, interpret)
@@ -131,6 +133,12 @@ class Consumer(_InBoxes, warpgroups.Consumer):
 
     def put(self, panel: Ref, value: jax.Array) -> None:
         panel[...] = value.reshape(panel.shape)
+
+
+class QuantizedConsumer(Consumer):
+    def leave(self, total: jax.Array, tiles: dict[str, Ref], turn: jax.Array, left: Index) -> Cells:
+        cells = {name: self.read(panel) for name, panel in tiles.items()}
+        return {"y": quantized.leave(self, total, cells, self.top(turn, self.index), left)}
 
 
 class PhasedProducer(Producer):

@@ -20,11 +20,12 @@ from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import tiling as pointwise
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FILTER_GRAD_BLOCKS, PANEL, Arrays
 from jconv.algorithms.portable.common import cdiv
+from jconv.quantized_work import QuantizedWork
 from jconv.spec import ConvSpec
 from jconv.work import Work
 
-OUTPUT_ALIGNMENT = launch.STRIDE_BYTES // 2  # In channels.
 _ROWS_OF_A_SWIZZLE = 8
+_LEAST_SWIZZLE = 32  # In bytes.
 _MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
 
 
@@ -97,7 +98,7 @@ class Cover:
     @property
     def is_written_in_place(self) -> bool:
         """Whether the result lies as the copy engine writes it. Otherwise XLA copies it."""
-        return self.layer.out_channels % OUTPUT_ALIGNMENT == 0
+        return self.layer.out_channels % self.alignment == 0
 
     @property
     def is_ragged(self) -> bool:
@@ -123,7 +124,7 @@ class Cover:
     @functools.cached_property
     def pitch(self) -> int:
         """The outputs of a tile. Whole groups sum over fewer inputs, but take one of a copy's five axes."""
-        outputs, unit = self.layer.out_channels, math.lcm(self.layer.multiplier, OUTPUT_ALIGNMENT)
+        outputs, unit = self.layer.out_channels, math.lcm(self.layer.multiplier, self.alignment)
         whole = [n for n in range(unit, min(self.columns + 1, outputs), unit) if outputs % n == 0]
         has_an_axis = self.layer.rank < 3 and max(self.phases) == 1
         return whole[-1] if whole and 2 * whole[-1] > self.columns and has_an_axis else self.columns
@@ -139,7 +140,7 @@ class Cover:
 
     @property
     def alignment(self) -> int:
-        """Of a copy's first channel."""
+        """Of a copy's first channel, and of its strides."""
         return launch.STRIDE_BYTES // self.layer.compute_dtype.itemsize
 
     @property
@@ -236,7 +237,16 @@ class Product(pointwise.Product):
 
     @property
     def tables(self) -> tuple[str, ...]:
-        return "w", *("taps", "starts") * has_phases(self.work)
+        return "w", *("taps", "starts") * has_phases(self.work), *("vectors", "numbers") * self.is_quantized
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.work, QuantizedWork)
+
+    @property
+    def out_panel(self) -> int:
+        """A copy would take twice as many bytes, but the steps' vectors would not fit the registers."""
+        return min(super().out_panel, PANEL)
 
     @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
@@ -280,11 +290,14 @@ class Product(pointwise.Product):
 
     @property
     def registers(self) -> int:
-        """The left operand does not pass through them."""
-        return super().registers - self.config.rows * self.config.depth // 2 // launch.THREADS
+        """The left operand does not pass through them. A quantized layer's residual is widened there."""
+        widened = self.out_panel * len(self.arrays.tiles) * self.is_quantized
+        return super().registers + self.config.rows * (widened - self.config.depth // 2) // launch.THREADS
 
     @property
     def fits(self) -> bool:
+        if any(self.out_panel * self.dtype(name).itemsize < _LEAST_SWIZZLE for name in ("y", *self.arrays.tiles)):
+            return False
         return self.cover.fits and super().fits and (not self.cover.mixes_groups or self.bare.stages >= 2)
 
 

@@ -1,0 +1,78 @@
+"""How the product kernel feeds the steps of a `QuantizedWork`."""
+
+import math
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from jconv import compat
+from jconv.algorithms.mosaic import quantized_steps
+from jconv.algorithms.mosaic.pointwise import panels
+from jconv.algorithms.mosaic.pointwise.panels import LAYOUT, Index, Ref
+from jconv.algorithms.mosaic.pointwise.warpgroups import Warpgroup
+from jconv.algorithms.mosaic.steps import Cells
+from jconv.algorithms.mosaic.windows import boxes
+from jconv.algorithms.mosaic.windows.tiling import Product
+from jconv.quantized_work import QuantizedWork
+from jconv.work import Arrays
+
+_RUN = 8  # Columns in which a thread has one register for each of its rows.
+
+
+def tables(tiling: Product, arrays: Arrays) -> dict[str, Any]:
+    vectors, numbers = quantized_steps.prepared(cast(QuantizedWork, tiling.work), arrays)
+    return {"vectors": {n: boxes.spaced(a, tiling.cover).ravel() for n, a in vectors.items()}, "numbers": numbers}
+
+
+def leave(consumer: Warpgroup, sums: jax.Array, cells: Cells, top: list[jax.Array], left: Index) -> jax.Array:
+    """Takes the panel whose box starts at `top` through the steps."""
+    tiling, vectors, numbers = cast(Product, consumer.tiling), consumer.gmem["vectors"], consumer.gmem["numbers"]
+
+    def read(name: str) -> jax.Array:
+        if name not in vectors:
+            return cells[name] if name in cells else numbers[name][0]
+        if vectors[name].shape == vectors["scale"].shape:
+            return panels.spread({name: vectors[name]}, left, sums.shape)[name, 0]
+        starts = _rows_of_offsets(tiling, top) * vectors["scale"].shape[0] + left
+        return _gathered(vectors[name], starts, sums.shape[1], consumer.interpret)
+
+    steps = quantized_steps.QuantizedSteps(cast(QuantizedWork, tiling.work), read, LAYOUT, consumer.interpret)
+    return steps.leave(sums)
+
+
+def _rows_of_offsets(tiling: Product, top: list[jax.Array]) -> jax.Array:
+    """For each of a panel's rows, `_RUN` times."""
+    box, found = tiling.cover.box, np.int32(0)
+    row = plgpu.broadcasted_iota(jnp.int32, (math.prod(box), _RUN), 0, layout=LAYOUT)
+    for axis, border in enumerate(cast(QuantizedWork, tiling.work).borders, 1):
+        below = math.prod(box[axis + 1 :]) * (box[0] if axis == 1 else 1)  # The first axis lies outside the images.
+        output = top[axis] + (lax.shift_right_logical(row, np.int32(below.bit_length() - 1)) & (box[axis] - 1))
+        found = found * len(border.outputs) + border.row(output)
+    return cast(jax.Array, found)
+
+
+def _gathered(table: Ref, starts: jax.Array, width: int, interpret: bool) -> jax.Array:
+    """Each row's `width` numbers from its start. Pallas has no such load."""
+    if interpret:
+        return table[...][starts[:, :1] + jnp.arange(width, dtype=jnp.int32)]
+    result = plgpu.ShapeDtypeStruct((len(starts), width), table.dtype, LAYOUT)
+
+    @plgpu.inline_mgpu(arg_types=(compat.read_only(plgpu.RefType()), LAYOUT), return_type=result)
+    def inlined(_: Any, table: Any, firsts: Any) -> Any:
+        i32, base = ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(table)
+
+        def load(first: Any, column: int) -> Any:
+            start = mgpu.utils.getelementptr(base, [vector.extract(first, [], [0])], i32)
+            return llvm.load(first.type, mgpu.utils.getelementptr(start, [column], i32), alignment=8)
+
+        runs = [np.frompyfunc(load, 2, 1)(firsts.registers, column) for column in range(0, width, _RUN)]
+        return mgpu.FragmentedArray(_registers=np.concatenate(runs, 1), _layout=firsts.layout, _is_signed=True)
+
+    return inlined(table, starts + plgpu.broadcasted_iota(jnp.int32, starts.shape, 1, layout=LAYOUT))
