@@ -80,7 +80,7 @@ class KernelTest(FusionTestCase):
         rows = jconv.explain(jax.grad(lambda params: precision.autocast(f)(params)[0].sum()), params)
         prologue = ("input_scale", "input_bias", "relu6", "conv")
         want = [("forward", (*prologue, "moments")), ("input_grad", prologue), ("filter_grad", prologue)]
-        self.assertEqual([(row.op, row.fused) for row in rows if row.fused], want)
+        self.assertEqual([(row.op, row.fused) for row in rows if row.algorithm == "pallas_rows"], want)
         self.assertIn("relu6 > conv > moments", " ".join(str(rows).split()))
 
     def test_explain_says_where_no_kernel_does(self):

@@ -65,10 +65,18 @@ def _priority(problem: Problem) -> int:
         return int(_wins_filter_grad(last))
     tiling = _tiled(last, best.product)
     theirs = cost.library_us(last.spec, problem.pass_name, arch) + cost.epilogue_us(tiling)
-    return int(cost.product_us(tiling) < _BENEFIT * theirs)
+    return int(xla.why_not(problem.passes[0]) is not None or cost.product_us(tiling) < _BENEFIT * theirs)
 
 
-TRAITS = Traits(fuses=True, opaque=True, prepares_filter=True, priority=_priority)
+TRAITS = Traits(
+    fuses=True,
+    opaque=True,
+    prepares_filter=True,
+    why_only_by_name=lambda problem: (
+        None if problem.spec.is_dense else "a depthwise layer would be nearly all zeros to it"
+    ),
+    priority=_priority,
+)
 
 
 def why_not(problem: Problem) -> str | None:
