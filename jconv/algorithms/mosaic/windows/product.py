@@ -39,7 +39,7 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
         laid |= {"w": laid["w"][order], "taps": jnp.asarray(taps), "starts": jnp.asarray(starts)}
         roles = PhasedProducer, PhasedConsumer
     if tiling.is_quantized:
-        laid, roles = laid | quantized.tables(tiling, arrays), (Producer, QuantizedConsumer)
+        laid["table"], roles = quantized.table(tiling, arrays), (Producer, QuantizedConsumer)
     laid["w"] = laid["w"].reshape(-1, laid["w"].shape[-1])
     output = jax.eval_shape(lambda: boxes.as_output(jnp.zeros((*cover.written, layer.out_channels)), cover))
     shapes, smem = dict.fromkeys(names.outputs, output.shape), _buffers(tiling, interpret)

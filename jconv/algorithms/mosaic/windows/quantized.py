@@ -1,5 +1,7 @@
 """How the product kernel feeds the steps of a `QuantizedWork`."""
 
+import functools
+import itertools
 import math
 from typing import Any, cast
 
@@ -26,25 +28,47 @@ from jconv.work import Arrays
 _RUN = 8  # Columns in which a thread has one register for each of its rows.
 
 
-def tables(tiling: Product, arrays: Arrays) -> dict[str, Any]:
-    vectors, numbers = quantized_steps.prepared(cast(QuantizedWork, tiling.work), arrays)
-    return {"vectors": {n: boxes.spaced(a, tiling.cover).ravel() for n, a in vectors.items()}, "numbers": numbers}
+def table(tiling: Product, arrays: Arrays) -> jax.Array:
+    """All that the steps read, end to end. Apart, XLA would write each uniform one anew on every call."""
+    vectors, numbers = _parts(tiling, arrays)
+    parts = [part for each in (vectors, numbers) for _, part in sorted(each.items())]
+    return jnp.concatenate([lax.bitcast_convert_type(part, jnp.int32) for part in parts])
 
 
 def leave(consumer: Warpgroup, sums: jax.Array, cells: Cells, top: list[jax.Array], left: Index) -> jax.Array:
     """Takes the panel whose box starts at `top` through the steps."""
-    tiling, vectors, numbers = cast(Product, consumer.tiling), consumer.gmem["vectors"], consumer.gmem["numbers"]
+    tiling, gmem = cast(Product, consumer.tiling), consumer.gmem["table"]
 
     def read(name: str) -> jax.Array:
-        if name not in vectors:
-            return cells[name] if name in cells else numbers[name][0]
-        if vectors[name].shape == vectors["scale"].shape:
-            return panels.spread({name: vectors[name]}, left, sums.shape)[name, 0]
-        starts = _rows_of_offsets(tiling, top) * vectors["scale"].shape[0] + left
-        return _gathered(vectors[name], starts, sums.shape[1], consumer.interpret)
+        if name in cells:
+            return cells[name]
+        (start, part), width = _places(tiling)[name], tiling.shape[2]
+        if part.size == 1:
+            words = gmem[start]
+        elif part.size == width:
+            words = panels.spread({name: gmem}, start + left, sums.shape)[name, 0]
+        else:
+            starts = start + left + _rows_of_offsets(tiling, top) * width
+            words = _gathered(gmem, starts, sums.shape[1], consumer.interpret)
+        return lax.bitcast_convert_type(words, part.dtype)
 
     steps = quantized_steps.QuantizedSteps(cast(QuantizedWork, tiling.work), read, LAYOUT, consumer.interpret)
     return steps.leave(sums)
+
+
+def _parts(tiling: Product, arrays: Arrays) -> tuple[Arrays, Arrays]:
+    vectors, numbers = quantized_steps.prepared(cast(QuantizedWork, tiling.work), arrays)
+    return {name: boxes.spaced(array, tiling.cover).ravel() for name, array in vectors.items()}, numbers
+
+
+@functools.cache
+def _places(tiling: Product) -> dict[str, tuple[int, jax.ShapeDtypeStruct]]:
+    """Where each part of the `table` starts, and its type."""
+    work = tiling.work
+    types = {name: jax.ShapeDtypeStruct(work.shape(name), work.dtype(name)) for name in work.operands}
+    parts = [item for each in jax.eval_shape(functools.partial(_parts, tiling), types) for item in sorted(each.items())]
+    starts = itertools.accumulate((part.size for _, part in parts), initial=0)
+    return {name: (start, part) for (name, part), start in zip(parts, starts)}
 
 
 def _rows_of_offsets(tiling: Product, top: list[jax.Array]) -> jax.Array:

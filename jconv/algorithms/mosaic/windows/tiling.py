@@ -237,7 +237,7 @@ class Product(pointwise.Product):
 
     @property
     def tables(self) -> tuple[str, ...]:
-        return "w", *("taps", "starts") * has_phases(self.work), *("vectors", "numbers") * self.is_quantized
+        return "w", *("taps", "starts") * has_phases(self.work), *("table",) * self.is_quantized
 
     @property
     def is_quantized(self) -> bool:
