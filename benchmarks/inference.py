@@ -1,7 +1,8 @@
 """Times inference in float16: `python -m benchmarks.inference [--models=...] [--batches=...] [--contenders=...]`.
 
 Each contender has a process of its own. All compile side by side, and then they run one at a time. A contender is right
-if its logits for every example agree with the float32 model's.
+if its logits for every example agree with the float32 model's within 1%. The contender `jconv_int8`, which is
+`quantize_model`, has 5%: its rounding is far coarser.
 """
 
 import functools
@@ -26,7 +27,7 @@ PROFILE = flags.DEFINE_list("profile", [], "Contenders whose kernels to time and
 flags.register_validator("contenders", set(runners.RUNNERS).issuperset, f"choose among {list(runners.RUNNERS)}")
 flags.register_validator("batches", lambda ns: all(n.isdigit() and int(n) for n in ns), "give positive whole numbers")
 
-RTOL = 1e-2
+RTOL, INT8_RTOL = 1e-2, 5e-2
 _ROUND_S = 0.1
 
 
@@ -48,6 +49,7 @@ class Contender:
 
     def __init__(self, job: Job, batches: Sequence[int], references: pathlib.Path) -> None:
         self.model, self.references = job.model, references
+        self.rtol = INT8_RTOL if job.contender == "jconv_int8" else RTOL
         jobs = [job._replace(network=job.network.resized(n)) for n in batches or (1, job.network.shape[0])]
         self.runners = [runners.RUNNERS[job.contender](job.network) for job in jobs]
         self.rows = [job.row(runner.platform) for job, runner in zip(jobs, self.runners)]
@@ -60,7 +62,7 @@ class Contender:
             if reference:
                 want = reference["logits"][: len(got)]
                 error = float(np.max(lengths(got - want) / lengths(want)))
-            row |= {"error": error, "right": error <= RTOL}
+            row |= {"error": error, "right": error <= self.rtol}
             _ms_per_call(runner, 2)
 
     def time(self) -> list[Row]:

@@ -1,4 +1,4 @@
-"""One forward pass in float16, as each contender of `benchmarks.inference` writes it.
+"""One forward pass in float16 or int8, as each contender of `benchmarks.inference` writes it.
 
 Every contender has its weights as constants, takes a float32 input that is on the device, and gives float32 logits.
 Making a runner compiles it.
@@ -18,6 +18,8 @@ import precision
 from benchmarks import backends
 from benchmarks.models import Network
 
+_CALIBRATED = 8  # Examples that int8 is calibrated on.
+
 
 class Runner(NamedTuple):
     call: Callable[[], Any]  # Starts one forward pass.
@@ -36,6 +38,8 @@ def _jax(network: Network, mode: str) -> Runner:
     forward = lambda x: model.apply(variables, x, train=False)
     if mode == "jconv":
         forward = jconv.freeze(precision.autocast(forward), x)
+    elif mode == "jconv_int8":
+        forward = precision.quantize_model(forward, [x[:_CALIBRATED]])
     with jax.default_matmul_precision("highest" if mode == "reference" else None):
         compiled = jax.jit(forward, compiler_options=backends.COMPILER_OPTIONS.get(mode)).lower(x).compile()
     return Runner(lambda: compiled(x), jax.block_until_ready, np.asarray, backends.jax_platform(), compiled)
@@ -79,6 +83,6 @@ def _as_graph(torch: Any, call: Callable[[], Any]) -> Callable[[], Any]:
 
 RUNNERS = {
     name: functools.partial(_torch if name.startswith("torch") else _jax, mode=name)
-    for name in ("hand_cast", "hand_cast_buffers", "torch_compile", "jconv")
+    for name in ("hand_cast", "hand_cast_buffers", "torch_compile", "jconv", "jconv_int8")
 }
 REFERENCES = {"torch": functools.partial(_torch, mode="reference"), "jax": functools.partial(_jax, mode="reference")}
