@@ -22,7 +22,6 @@ TITLES = {
     "jconv_bfloat16": "in bfloat16",
     "jconv_accelerate": "cast by hand, under `accelerate`",
     "jconv_int8": "in int8",
-    "jconv_int8": "jconv, int8",
     "float32": "JAX, float32",
     "hand_cast": "JAX, cast by hand",
     "hand_cast_buffers": "the same, with command buffers",
