@@ -1,16 +1,15 @@
 """A quantized layer as one piece of work: exact int32 sums, and then float32 steps that are each rounded once.
 
-    u = float32(conv(x, w) + offsets) * scale + bias_rest
+    u = float32(conv(x - x_zero_point, w) + bias_steps) * scale + bias_rest
     z = u + (residual - residual_zero_point) * residual_scale
     y = clip(round(activation(z) / out_scale) + out_zero_point)
 
-`offsets` are the bias in whole steps, `bias_steps`, less the share of `x`'s zero point. That share is smaller for a
-window that reaches into the padding, so they have a row for each place along a `Border`. A residual of floats has
-no scale, and a result of floats no `out_scale`.
+A residual of floats has no scale, and a result of floats no `out_scale`.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,15 +51,13 @@ class QuantizedWork(Work):
 
     out_dtype: str = "int8"
     residual_dtype: str | None = None
-    has_zero_point: bool = False  # In `x`.
 
     @functools.cached_property
     def borders(self) -> tuple[Border, ...]:
         spec, found = self.spec, []
         for n, size, stride, reach, (low, _) in zip(spec.size, spec.out_size, spec.stride, spec.reach, spec.padding):
             first, last = max(-(-low // stride), 0), min((n + low - reach) // stride, size - 1)
-            ends = (first, last) if first <= last else (0, 0)
-            found.append(Border(*ends, size) if self.has_zero_point else Border(0, size - 1, size))
+            found.append(Border(first, last, size) if first <= last else Border(0, 0, size))
         return tuple(found)
 
     @property
@@ -76,10 +73,15 @@ class QuantizedWork(Work):
     def shape(self, name: str) -> tuple[int, ...]:
         if name in ROLE_OF:
             return super().shape(name)
-        rows = [len(border.outputs) for border in self.borders if name == "offsets"]
-        return (1,) if name.endswith("zero_point") else (*rows, self.spec.out_channels)
+        return (1,) if name.endswith("zero_point") else (self.spec.out_channels,)
 
-    def filter_sums(self, w: jax.Array) -> jax.Array:
+    def offsets(self, arrays: Arrays) -> jax.Array | None:
+        """What `conv(x, w)` lacks, as (*rows of each border, channels). Padding takes no share of the zero point."""
+        if "x_zero_point" not in arrays:
+            return arrays.get("bias_steps")
+        return arrays.get("bias_steps", 0) - arrays["x_zero_point"] * self._filter_sums(arrays["w"])
+
+    def _filter_sums(self, w: jax.Array) -> jax.Array:
         """For each row of `offsets`, the sum over the taps that meet no padding."""
         spec = self.spec
         sums = jnp.moveaxis(w.transpose(spec.layout.w).sum(1, jnp.int32), 0, -1)
@@ -91,7 +93,7 @@ class QuantizedWork(Work):
     def reference(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         named = {name: self.spread(a, "y") for name, a in arrays.items() if a.ndim == 1}
         sums = convolve({"x": arrays["x"], "w": arrays["w"]})["y"]
-        sums = sums + self._at_each_output(arrays["offsets"]) if "offsets" in arrays else sums
+        sums = sums if (offsets := self.offsets(arrays)) is None else sums + self._at_each_output(offsets)
         real = unwrapped(sums, named["bias_steps"]) if "bias_steps" in named else sums.astype(jnp.float32)
         real = settled(real * named["scale"])
         real = real + named["bias_rest"] if "bias_rest" in named else real
@@ -108,11 +110,22 @@ class QuantizedWork(Work):
         return {"y": real.astype(self.out_dtype)}
 
     def _at_each_output(self, offsets: jax.Array) -> jax.Array:
+        if offsets.ndim == 1:
+            return self.spread(offsets, "y")
         for axis, border in enumerate(self.borders):
             if len(border.outputs) > 1:
                 offsets = jnp.take(offsets, border.row(lax.iota(jnp.int32, border.size)), axis, mode="clip")
         rank = self.spec.rank
         return offsets[None].transpose(self.spec.layout.place("y", (0, rank + 1, *range(1, rank + 1))))
+
+
+def result_dtype(work: Work, of_its_pass: np.dtype) -> np.dtype:
+    return work.dtype("y") if isinstance(work, QuantizedWork) else of_its_pass
+
+
+def largest_sum(spec: ConvSpec) -> int:
+    """A bound on the sums of int8 products, whatever the zero point of `x`."""
+    return math.prod(spec.w_shape) // spec.out_channels * 255 * 128
 
 
 def unwrapped(sums: jax.Array, bias_steps: jax.Array) -> jax.Array:

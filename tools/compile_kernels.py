@@ -117,6 +117,7 @@ SAMPLES = {
         Sample("both gradients", _grads(jconv.conv, 0, 1), (32, 14, 14, 384), (3, 3), "float32", kernels=2),
         Sample("both gradients", _grads(jconv.conv, 0, 1), (2, 16, 28, 28, 64), (3, 3, 3), kernels=2),
         Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 192), (3, 3), kernels=2),
+        Sample("quantized", _quantized, (128, 28, 28, 192), (3, 3), "int8"),
         Sample("plain loads on any card", jconv.conv, (128, 28, 28, 58), (3, 3), "bfloat16"),
     ],
     "pallas_banded": [

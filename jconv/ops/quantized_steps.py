@@ -47,22 +47,19 @@ def forward(call: ConvCall, x: Quantized, w: Quantized, steps: Steps) -> jax.Arr
     if not all(_is_a_vector(call, array) for array in vectors.values()):
         return None
     arrays |= {name: _vector(call, array) for name, array in vectors.items()}
-    has_zero_point = not is_known_zero(x_zero)
+    arrays |= {} if is_known_zero(x_zero) else {"x_zero_point": jnp.ravel(x_zero)}
     work = QuantizedWork(
         spec,
-        ("x", "w", *["offsets"] * (has_zero_point or "bias_steps" in arrays), *arrays),
+        ("x", "w", *arrays),
         ("y",),
         activation=activation,
         out_dtype="int8" if quantizes else _kept(steps.out_dtype) if is_whole else "float32",
         residual_dtype=arrays["residual"].dtype.name if "residual" in arrays else None,
-        has_zero_point=has_zero_point,
     )
     if not takes_steps(work, call.options):
         return None
 
     arrays |= {"x": call.enter("x", x_values), "w": call.enter("w", as_int8(w)[0])}
-    offsets = -x_zero.reshape(()) * work.filter_sums(arrays["w"]) if has_zero_point else np.int32(0)
-    arrays["offsets"] = jnp.broadcast_to(offsets + arrays.get("bias_steps", 0), work.shape("offsets"))
     y = call.leave("y", primitives.convolve_quantized(work, arrays, call.options))
     if quantizes:
         y = y if steps.out_dtype == np.int8 else (y.astype(jnp.int16) + 128).astype(jnp.uint8)

@@ -215,7 +215,7 @@ class LoweringTest(parameterized.TestCase):
     @parameterized.parameters(
         (depthwise((2, 8, 8, 1), (3, 3), dtype="float16"), "a channel each, and this layer has one"),
         (depthwise((2, 40, 40, 8), (31, 31)), "31x31 taps .* do not fit in a thread's registers"),
-        (depthwise((2, 8, 8, 16), (3, 3), dtype="int8"), "not int8"),
+        (depthwise((2, 8, 8, 16), (3, 3), dtype="int16"), "not int16"),
     )
     def test_refuses_with_its_reason(self, case, reason):
         layer = jax.jit(lambda x, w: jconv.conv(x, w, **case.keywords, algorithm=ROWS))

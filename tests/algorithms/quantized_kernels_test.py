@@ -17,8 +17,9 @@ from jconv.planning.tuning import profiler
 from jconv.reports import sites
 from tests.algorithms.pallas_rows_test import needs_gpu
 from tests.algorithms.pallas_windows_test import WINDOWS, random_layer, random_tilings
-from tests.cases import ON_GPU, Case, sample
+from tests.cases import ON_GPU, Case, depthwise, sample
 
+ROWS = "pallas_rows"
 SMALL = Case(x=(2, 5, 6, 16), taps=(3, 3), out=16, padding="SAME")
 
 
@@ -67,7 +68,7 @@ def layer_of(case, operands, algorithm):
 
     def layer(traced):
         given = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
-        with jconv.options(interpret=not ON_GPU and algorithm == WINDOWS):
+        with jconv.options(interpret=not ON_GPU and algorithm in (WINDOWS, ROWS)):
             y = jconv.quantized_conv(**given, **case.keywords, algorithm=algorithm)
         return y.values if isinstance(y, Quantized) else y
 
@@ -85,8 +86,9 @@ def primitives_of(f, *args):
 
 @absltest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "JAX 0.10 cannot interpret kernels")
 class BitsTest(parameterized.TestCase):
-    def check(self, case, operands):
-        (ours, arrays), (exact, _) = (layer_of(case, operands, name) for name in (WINDOWS, "matmul"))
+    def check(self, case, operands, kernel=WINDOWS):
+        names = kernel, "shifts" if kernel == ROWS else "matmul"
+        (ours, arrays), (exact, _) = (layer_of(case, operands, name) for name in names)
         self.assertIn("jconv_quantized", primitives_of(ours, arrays))
         self.assertNotIn("jconv_quantized", primitives_of(exact, arrays))
         got, want = jax.jit(ours)(arrays), jax.jit(exact)(arrays)
@@ -100,6 +102,23 @@ class BitsTest(parameterized.TestCase):
         case = random_layer(seed)
         with random_tilings(seed) if seed % 2 else contextlib.nullcontext():
             self.check(case, random_operands(case, seed))
+
+    @pytest.mark.long
+    @parameterized.parameters(sample(range(16), 16 if ON_GPU else 2))
+    def test_random_depthwise_layers(self, seed):
+        rng = np.random.default_rng(seed)
+        pick = lambda *choices: choices[rng.integers(len(choices))]
+        size = [pick(7, 9, *(14, 28, 57) * ON_GPU) for _ in range(pick(1, 2, 2))]
+        x, taps = (pick(2, 3, *(16, 33) * ON_GPU), *size, pick(32, 48, *(144, 256) * ON_GPU)), (pick(3, 5),) * len(size)
+        case = depthwise(x, taps, stride=pick(1, 1, 2), padding=pick("SAME", "SAME", "VALID"), flip=pick(False, True))
+        self.check(case, random_operands(case, seed, residual=pick(None, "int8")), ROWS)
+
+    @pytest.mark.long
+    def test_bare_depthwise_sums_are_exact(self):
+        case = depthwise((2, 9, 9, 32), (5, 5), padding="SAME", dtype="int8")
+        with jconv.options(interpret=not ON_GPU):
+            got = jconv.conv(*case.operands(), **case.keywords, algorithm=ROWS)
+        np.testing.assert_array_equal(got, testing.conv(*case.operands(), **case.keywords))
 
     def test_a_zero_point_with_padding_and_every_step(self):
         fixed = dict(dtype="int8", out_dtype="int8", residual="int8", activation="relu", zero_point=-127)

@@ -5,7 +5,6 @@ run that, and computes what it means.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,7 @@ from jaxlib.mlir.dialects import llvm, vector
 from jconv.algorithms.mosaic import activations
 from jconv.quantized_work import QuantizedWork, unwrapped
 from jconv.rounding import divide, settled
-from jconv.work import Arrays
+from jconv.work import ROLE_OF, Arrays
 
 _SPAN = np.float32(256)  # More steps from the zero point than int8 has.
 _ROUNDER = np.float32(1.5 * 2**23)  # A sum with it has no fraction.
@@ -35,20 +34,13 @@ _PAIR = """{ .reg .s32 a, b;
 cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.u32 $0, a; }"""
 
 
-def prepared(work: QuantizedWork, arrays: Arrays) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-    """What the steps read beside the residual: arrays with the channels last, and single numbers."""
-    among = lambda *names: {name: arrays[name] for name in names if name in work.operands}
-    vectors = among("offsets", "scale", "bias_steps", "bias_rest", "residual_scale")
-    numbers = among("residual_zero_point")
-    if "bias_steps" in vectors:
-        room = 2**31 - 1 - min(math.prod(work.spec.w_shape) // work.spec.out_channels * 255 * 128, 2**31 - 1)
-        may_wrap = (vectors["bias_steps"] > room) | (vectors["bias_steps"] < -room)
-        numbers["may_wrap"] = may_wrap.any(keepdims=True).astype(jnp.int32)
-    if "out_scale" in work.operands:
-        span = arrays["out_scale"] * _SPAN
-        vectors |= {"span": span, "reciprocal": divide(jnp.ones_like(span), span)}
-        numbers["shift"] = arrays["out_zero_point"].astype(jnp.float32) - _ROUNDER
-    return vectors, numbers
+def prepared(arrays: Arrays) -> dict[str, jax.Array]:
+    """What the steps read beside the residual, from a work's operands."""
+    found = {name: array for name, array in arrays.items() if name not in ROLE_OF}
+    if "out_scale" in found:
+        span, zero_point = found.pop("out_scale") * _SPAN, found.pop("out_zero_point").astype(jnp.float32)
+        found |= {"span": span, "reciprocal": divide(jnp.ones_like(span), span), "shift": zero_point - _ROUNDER}
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +50,12 @@ class QuantizedSteps:
     layout: Any
     interpret: bool
 
-    def leave(self, sums: jax.Array) -> jax.Array:
+    def leave(self, sums: jax.Array, may_wrap: jax.Array | None = None) -> jax.Array:
+        """`sums` have the bias in them. `may_wrap` says whether that is so large that they need a second look."""
         given, read = self.work.operands, self.read
-        sums = sums + read("offsets") if "offsets" in given else sums
         plain, careful = lambda: sums.astype(jnp.float32), lambda: unwrapped(sums, read("bias_steps"))
-        scale = read("scale")
-        real = self.product(lax.cond(read("may_wrap") > 0, careful, plain) if "bias_steps" in given else plain(), scale)
+        scale, converted = read("scale"), careful if "bias_steps" in given else plain
+        real = self.product(converted() if may_wrap is None else lax.cond(may_wrap, converted, plain), scale)
         real = real + read("bias_rest") if "bias_rest" in given else real
         if "residual_scale" in given:
             steps = read("residual").astype(jnp.int32) - read("residual_zero_point")

@@ -175,7 +175,7 @@ def _operands(job: Job, most_copies: int = _MOST_CALLS) -> list[dict[str, jax.Ar
         # A prime period keeps rows, channels and images distinct, and is far cheaper than drawing every element.
         count = min(operand.size, 100_003)
         if spec.is_integer and name.endswith("scale"):  # Positive, and such that few results saturate.
-            values = rng.uniform(1, 2, count) / (16 if name == "scale" else 1)
+            values: np.ndarray = rng.uniform(1, 2, count) / (16 if name == "scale" else 1)
         elif spec.is_integer:
             bounds = jnp.iinfo(spec.compute_dtype)
             values = rng.integers(max(bounds.min, -7), 7, count, endpoint=True)

@@ -20,6 +20,7 @@ from jconv.algorithms.portable import common
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.errors import by
 from jconv.layout import Layout
+from jconv.quantized_work import largest_sum, result_dtype
 from jconv.work import DENSE_ONLY, RESULT_OF, ROLE_OF
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -44,9 +45,12 @@ TRAITS = Traits(
     fuses=True,
     opaque=True,
     priority=_priority,
-    # The interpreter's one multiprocessor would make any step look dearer than XLA's pass over memory.
+    # The interpreter's one multiprocessor would make any step look dearer than XLA's pass over memory. So would
+    # counting int32 sums as int8, as the model does.
     expected_us=lambda problem, config: (
-        None if problem.interpret and problem.work.is_fused else _ranked(problem).get(config)
+        None
+        if (problem.interpret or problem.spec.is_integer) and problem.work.is_fused
+        else _ranked(problem).get(config)
     ),
 )
 
@@ -57,9 +61,8 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if others := DENSE_ONLY & {*problem.work.operands, *problem.work.results}:
         return f"it has no step for {min(others)}"
-    for dtype in (spec.compute_dtype, *problem.out_dtypes):
-        if dtype.name not in _DTYPES:
-            return f"takes float16, bfloat16 and float32, not {dtype.name}"
+    if reason := _why_not_dtypes(problem):
+        return reason
     if spec.in_channels == 1:
         return "its threads take a channel each, and this layer has one"
     if not _divisions(problem):
@@ -84,8 +87,20 @@ def run(problem: Problem, config: Config | FusedConfig, *operands: jax.Array) ->
     work, results = problem.work, dict[str, jax.Array]()
     for tiling in _tilings(problem, config):
         results |= _launch(tiling, problem, dict(zip(work.operands, operands)))
-    dtypes = dict(zip(map(RESULT_OF.get, work.passes), problem.out_dtypes))
+    dtypes = {} if work.spec.is_integer else dict(zip(map(RESULT_OF.get, work.passes), problem.out_dtypes))
     return [results[name].astype(dtypes[name]) if name in dtypes else results[name] for name in work.results]
+
+
+def _why_not_dtypes(problem: Problem) -> str | None:
+    work, spec = problem.work, problem.spec
+    if spec.compute_dtype != jnp.int8 or work.passes != ("forward",) or problem.out_dtype != spec.sum_dtype:
+        others = (dtype.name for dtype in (spec.compute_dtype, *problem.out_dtypes) if dtype.name not in _DTYPES)
+        return next((f"takes float16, bfloat16 and float32, not {name}, for this pass" for name in others), None)
+    if _is_plain(problem):
+        return f"in int8 it needs the copy engine, and a multiple of {launch.STRIDE_BYTES} channels"
+    if spec.multiplier > 1 or ("residual" in work.operands and work.dtype("residual") != jnp.int8):
+        return "in int8 it takes neither a multiplier nor a residual of floats"
+    return "its float32 sums would not be exact" if largest_sum(spec) > 2**24 else None
 
 
 def _is_plain(problem: Problem) -> bool:
@@ -103,7 +118,7 @@ def _divisions(problem: Problem) -> list[list[Task]]:
     if work.passes == ("filter_grad",) and not work.is_fused:
         return [[task("y", None, True, half_sums=False)]]
     if work.passes == ("forward",):
-        return [[task("y", problem.out_dtype, False)]]
+        return [[task("y", result_dtype(work, problem.out_dtype), False)]]
     by_input, by_filter = "input_grad" in work.passes, "filter_grad" in work.passes
     joint = task("x", problem.out_dtype if by_input else None, by_filter)
     if "dbias" in work.results and not (by_filter and joint.live_tap is not None):
@@ -131,15 +146,17 @@ def _tilings(problem: Problem, config: Config | FusedConfig) -> list[Tiling]:
 
 def _launch(tiling: Tiling, problem: Problem, arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """Takes and gives arrays in the problem's layout. XLA cancels the transposes between two layers."""
-    from jconv.algorithms.mosaic.rows import launcher  # Planning should not pay for importing Pallas.
+    from jconv.algorithms.mosaic.rows import launcher, quantized  # Planning should not pay for importing Pallas.
 
     def convert(arrays: dict[str, jax.Array], source: Layout, target: Layout) -> dict[str, jax.Array]:
         return {name: source.convert(ROLE_OF[name], a, target) if name in ROLE_OF else a for name, a in arrays.items()}
 
     task, dtype = tiling.task, problem.spec.compute_dtype
     operands = {name: arrays[name].astype(dtype) for _, name in task.streams}
-    # The kernel rounds a float32 filter itself, which saves a launch. float64 has to be rounded in one go.
-    operands |= {name: a if (a := arrays[name]).dtype == jnp.float32 else a.astype(dtype) for name in task.tables}
+    if task.spec.is_integer:
+        operands |= {"w": arrays["w"].astype(dtype), **quantized.vectors(arrays)}
+    else:  # The kernel rounds a float32 filter itself, which saves a launch. float64 has to be rounded in one go.
+        operands |= {name: a if (a := arrays[name]).dtype == jnp.float32 else a.astype(dtype) for name in task.tables}
     if task.convolves and is_untried(problem.device):
         operands["w"] = operands["w"].astype(dtype)  # What runs must be what the check of its first use compiled.
     operands = convert(operands, problem.spec.layout, task.spec.layout)

@@ -16,6 +16,7 @@ from jconv.work import Work
 
 MAX_REGISTERS = 247  # Per thread, 8 short of the hardware's limit: a kernel that spills runs several times slower.
 _REGISTERS_OF_THREE = 168  # The most with which three blocks share a multiprocessor.
+_QUANTIZED_INSTRUCTIONS = 17  # For a value on its way through the steps of a quantized layer.
 _PER_LOADED_WORD = 2  # Instructions that a plain load adds: a zero for the padding, and a move to the next step.
 
 
@@ -144,7 +145,7 @@ def _words(tiling: Tiling) -> float:
 def _instructions(tiling: Tiling, fit: Constants) -> tuple[float, float, float]:
     """That one warp issues: once, in every step, and on top of that in a step that multiplies."""
     task, stream, width = tiling.task, tiling.stream, tiling.width
-    converts = task.spec.compute_dtype.itemsize == 2
+    converts = task.spec.compute_dtype.itemsize <= 2
     access = fit.per_access * width / tiling.vector + fit.per_conversion * width * converts
     loading = access + task.plain * _PER_LOADED_WORD * _loaded_words(tiling)
     moves = task.filter_grad * tiling.owned_values // stream.owned * stream.carry * width  # The window shifts.
@@ -152,6 +153,7 @@ def _instructions(tiling: Tiling, fit: Constants) -> tuple[float, float, float]:
     for use, name in task.streams:
         by_use[use] += _values(tiling, use) * (loading + width * _riding_instructions(task.work, name))
     leaving = tiling.owned_values * (len(task.outputs) * access + 2 * len(task.totals) * width)
+    leaving += tiling.owned_values * width * _QUANTIZED_INSTRUCTIONS * task.spec.is_integer
     products = tiling.products * _words(tiling)
     multiplying = max(products + by_use["halo"], products * task.arch.cycles_per_product)
     every_step = by_use["window"] + by_use["late"] + leaving + fit.per_shift * moves + fit.per_step
@@ -167,7 +169,7 @@ def _riding_instructions(work: Work, name: str) -> int:
     """For one element of an array that streams in. These are rough counts, not a fit."""
     activation = lambda name: {None: 0, "relu": 1, "relu6": 2}.get(name, 12)
     if name == "x":
-        return work.has_prologue * (5 + activation(work.input_activation))
+        return work.has_prologue * (5 + activation(work.input_activation)) + 2 * ("x_zero_point" in work.operands)
     return 1 + activation(work.activation) if name == "gate" else 0
 
 

@@ -22,10 +22,12 @@ from jax.experimental import pallas as pl
 
 from jconv.algorithms.mosaic.activations import masked
 from jconv.algorithms.mosaic.rows.coordinates import Coordinates, divide
+from jconv.algorithms.mosaic.rows.quantized import QuantizedRowSteps
 from jconv.algorithms.mosaic.rows.thread_layout import Ref, ThreadLayout
 from jconv.algorithms.mosaic.rows.tiling import Index, Tiling
 from jconv.algorithms.mosaic.rows.transfers import ReadTable, Rows, Step, Transfers
 from jconv.algorithms.mosaic.steps import Cells, Steps
+from jconv.quantized_work import QuantizedWork
 
 Values = dict[Index, jax.Array]
 
@@ -48,7 +50,10 @@ class Block:
     def run(self, transfers: Transfers, shares: Ref) -> None:
         task, ahead = self.tiling.task, transfers.start()
         taps, vectors = transfers.with_tables(self.read_tables) if task.tables else ({}, {})
-        sums = transfers.with_outputs(functools.partial(self.stream, taps, Steps(task.work, vectors), ahead))
+        steps = Steps(task.work, vectors)
+        if isinstance(task.work, QuantizedWork):
+            steps = QuantizedRowSteps(task.work, vectors, self.layout)
+        sums = transfers.with_outputs(functools.partial(self.stream, taps, steps, ahead))
         if sums:
             table = self.layout.table(self.tiling.padded(task.sum_rows), task.spec.multiplier, jnp.float32)
             pl.run_scoped(functools.partial(self.store_sums, sums, transfers, shares), table)
@@ -89,12 +94,12 @@ class Block:
         tiling, task, stream = self.tiling, self.tiling.task, self.tiling.stream
         rows, window, sums = map(dict, carry[:3])
         in_halo, in_window = self.at.halo_mask(step.n, step.steps), self.at.window_mask(step.n, step.steps)
-        finished = self.at.finished_mask(step.n, step.steps)
+        finished, wide = self.at.finished_mask(step.n, step.steps), task.spec.sum_dtype
 
         def cells(use: str, index: Index) -> Cells:
-            """One position of each array that streams in for this use, as float32."""
+            """One position of each array that streams in for this use, as float32 or int32."""
             names = [name for its_use, name in task.streams if its_use == use]
-            return {name: lax.convert_element_type(moved.read(use, name, index), jnp.float32) for name in names}
+            return {name: lax.convert_element_type(moved.read(use, name, index), wide) for name in names}
 
         for row, *rest in tiling.owned_indices(range(stream.owned)) if task.filter_grad else ():
             index = (row + stream.carry, *rest)
@@ -118,7 +123,7 @@ class Block:
         # All reads come before the first write, which the compiler would take for a possible overwrite.
         leaving = {i: cells("late", i) for i in tiling.owned_indices(range(stream.owned)) if task.outputs}
         for index, late in leaving.items():
-            total = lax.convert_element_type(rows[index], jnp.float32)
+            total = lax.convert_element_type(rows[index], wide)
             for name, value in fused.leave(total, late, index[-1], functools.partial(finished, index[:-1])).items():
                 if name in task.outputs:
                     moved.write(name, index, value.astype(task.out_dtype))

@@ -92,6 +92,8 @@ def _lanes(task: Task) -> list[tuple[int, int]]:
     spec, useful = task.spec, {}
     # Pallas cannot store vectors to every other channel.
     widths: tuple[int, ...] = (1, 2, 3, 4) if spec.multiplier == 1 else (1,)
+    if spec.is_integer:  # Results are packed in pairs, and a copy takes 16 bytes of channels.
+        widths = 2, 4
     if task.plain:  # A thread's lanes are one aligned vector, which lies inside the array or outside it.
         widths = tuple(width for width in widths if math.gcd(spec.in_channels, 4) % width == 0)
     for width, images in itertools.product(widths, (1, 2, 4, 8, 16)):

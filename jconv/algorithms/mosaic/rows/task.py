@@ -13,6 +13,8 @@ from jconv.work import CHANNELS_OF, ROLE_OF, Work
 
 Side = Literal["x", "y"]
 
+_PREPARED = {"out_scale": ["span", "reciprocal"], "out_zero_point": ["shift"]}  # By `quantized_steps`.
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -52,7 +54,7 @@ class Task:
 
     def multiplier(self, name: str) -> int:
         """An array's channels for each channel of `x`."""
-        return 1 if (ROLE_OF.get(name) or CHANNELS_OF[name]) == "x" else self.spec.multiplier
+        return 1 if (ROLE_OF.get(name) or CHANNELS_OF.get(name)) == "x" else self.spec.multiplier
 
     @functools.cached_property
     def sizes(self) -> dict[Side, tuple[int, ...]]:
@@ -69,7 +71,8 @@ class Task:
 
     @functools.cached_property
     def vectors(self) -> tuple[str, ...]:
-        return tuple(name for name in self.work.operands if name in CHANNELS_OF)
+        given = (name for name in self.work.operands if name not in ROLE_OF)
+        return tuple(name for operand in given for name in _PREPARED.get(operand, [operand]))
 
     @property
     def tables(self) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ from jconv.algorithms.mosaic.windows.tiling import (
 from jconv.algorithms.portable import nonfinite, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
-from jconv.quantized_work import QuantizedWork
+from jconv.quantized_work import result_dtype
 from jconv.work import BESIDE_X, PROLOGUE, ROLE_OF, Arrays, Work
 
 _TUNING_CANDIDATES = 8
@@ -204,7 +204,7 @@ def _tiled(problem: Problem, config: ProductConfig) -> Product:
 
 
 def _written(problem: Problem) -> np.dtype:
-    return problem.work.dtype("y") if isinstance(problem.work, QuantizedWork) else problem.out_dtype
+    return result_dtype(problem.work, problem.out_dtype)
 
 
 def _of_product(work: Work) -> Work:

@@ -22,7 +22,7 @@ from jconv.algorithms.mosaic.pointwise.warpgroups import Warpgroup
 from jconv.algorithms.mosaic.steps import Cells
 from jconv.algorithms.mosaic.windows import boxes
 from jconv.algorithms.mosaic.windows.tiling import Product
-from jconv.quantized_work import QuantizedWork
+from jconv.quantized_work import QuantizedWork, largest_sum
 from jconv.work import Arrays
 
 _RUN = 8  # Columns in which a thread has one register for each of its rows.
@@ -38,11 +38,12 @@ def table(tiling: Product, arrays: Arrays) -> jax.Array:
 def leave(consumer: Warpgroup, sums: jax.Array, cells: Cells, top: list[jax.Array], left: Index) -> jax.Array:
     """Takes the panel whose box starts at `top` through the steps."""
     tiling, gmem = cast(Product, consumer.tiling), consumer.gmem["table"]
+    places = _places(tiling)
 
     def read(name: str) -> jax.Array:
         if name in cells:
             return cells[name]
-        (start, part), width = _places(tiling)[name], tiling.shape[2]
+        (start, part), width = places[name], tiling.shape[2]
         if part.size == 1:
             words = gmem[start]
         elif part.size == width:
@@ -53,11 +54,19 @@ def leave(consumer: Warpgroup, sums: jax.Array, cells: Cells, top: list[jax.Arra
         return lax.bitcast_convert_type(words, part.dtype)
 
     steps = quantized_steps.QuantizedSteps(cast(QuantizedWork, tiling.work), read, LAYOUT, consumer.interpret)
-    return steps.leave(sums)
+    sums = sums + read("offsets") if "offsets" in places else sums
+    return steps.leave(sums, read("may_wrap") > 0 if "may_wrap" in places else None)
 
 
 def _parts(tiling: Product, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    vectors, numbers = quantized_steps.prepared(cast(QuantizedWork, tiling.work), arrays)
+    """Those with a number for each column, and the single numbers, which would misalign them."""
+    work, vectors = cast(QuantizedWork, tiling.work), quantized_steps.prepared(arrays)
+    numbers = {name: vectors.pop(name) for name in list(vectors) if name.endswith(("zero_point", "shift"))}
+    if (offsets := work.offsets(arrays)) is not None:
+        vectors["offsets"] = offsets
+    if "bias_steps" in vectors:
+        steps, room = vectors["bias_steps"], max(2**31 - 1 - largest_sum(work.spec), 0)
+        numbers["may_wrap"] = ((steps > room) | (steps < -room)).any(keepdims=True).astype(jnp.int32)
     return {name: boxes.spaced(array, tiling.cover).ravel() for name, array in vectors.items()}, numbers
 
 
