@@ -106,6 +106,17 @@ def _norm(x: jax.Array, w: jax.Array, *, algorithm: str, groups: int | None, **_
         return jconv.accelerate(norm)(x, w[0, 0, 0].astype("float32"))
 
 
+def _squeezed(x: jax.Array, w: jax.Array, *, algorithm: str, **_: Any) -> jax.Array:
+    """Squeeze and excitation, after a scale and a bias that come from `w`."""
+
+    def block(x: jax.Array, vector: jax.Array) -> jax.Array:
+        h = jax.nn.silu(x.astype("float32") * vector + 2 * vector)
+        return (h * jax.nn.sigmoid(h.mean((1, 2), keepdims=True))).astype(x.dtype)
+
+    with jconv.options(algorithm=algorithm):
+        return jconv.accelerate(block)(x, w[0, 0, 0].astype("float32"))
+
+
 _layer_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": None})
 _group_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": 32})
 
@@ -144,6 +155,7 @@ SAMPLES = {
         Sample("group norm", _grads(_group_norm, 0, 1), (64, 12, 12, 256), (1, 1), "bfloat16", kernels=2),
         Sample("group norm, in clusters", _grads(_group_norm, 0, 1), (8, 60, 60, 128), (1, 1), kernels=2),
         Sample("group norm, read twice", _grads(_group_norm, 0, 1), (8, 128, 128, 384), (1, 1), kernels=2),
+        Sample("squeeze and excitation", _grads(_squeezed, 0, 1), (128, 28, 28, 144), (1, 1), kernels=2),
     ],
 }
 

@@ -13,7 +13,7 @@ from jconv import compat, promotion
 from jconv.algorithms import Device
 from jconv.planning import targets
 from jconv.planning.tuning import checker, tuner
-from jconv.primitives import eager, norm, sharding, stored
+from jconv.primitives import eager, norm, sharding, squeeze, stored
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
 
@@ -76,5 +76,5 @@ def _register(primitive: Primitive) -> None:
         mlir.register_lowering(primitive, functools.partial(_lower, primitive, platform), platform=platform)
 
 
-for _primitive in (*PRIMITIVES.values(), *COMPOSITES, norm.norm_p, norm.grads_p):
+for _primitive in (*PRIMITIVES.values(), *COMPOSITES, norm.norm_p, norm.grads_p, squeeze.squeeze_p):
     _register(_primitive)

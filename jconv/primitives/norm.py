@@ -22,7 +22,7 @@ def normalise(norm: Norm, arrays: Arrays, options: Options) -> jax.Array:
     return norm_p.bind(*sharding.varying_alike(*operands), work=norm, options=options)[0]
 
 
-def _types(x: Any, *_: Any, work: Norm, options: Options) -> list[Any]:
+def types(x: Any, *_: Any, work: Norm, options: Options) -> list[Any]:
     def like_x(name: str) -> Any:
         kept = (axes if n == full else None for axes, n, full in zip(x.sharding.spec, work.shape(name), x.shape))
         split = x.sharding.update(spec=PartitionSpec(*kept))
@@ -31,10 +31,10 @@ def _types(x: Any, *_: Any, work: Norm, options: Options) -> list[Any]:
     return list(map(like_x, work.results))
 
 
-norm_p, tangent_p, grads_p = trio.define("norm", lambda *operands, work, options: work.forward(*operands), _types)
+norm_p, tangent_p, grads_p = trio.define("norm", lambda *operands, work, options: work.forward(*operands), types)
 
 
-def _batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+def batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
     """Examples that share their vectors are more images. Otherwise each needs sums of its own, which XLA takes."""
     norm, count = params["work"], axis_data.size
     if all(axis is None for axis in axes):
@@ -53,4 +53,4 @@ def _batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence
 
 
 for _primitive in norm_p, tangent_p, grads_p:
-    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(batch, _primitive)

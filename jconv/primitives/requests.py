@@ -14,12 +14,13 @@ from jconv.primitives import norm
 from jconv.primitives.fused import fused_grads_p, fused_p, fused_tangent_p
 from jconv.primitives.passes import PRIMITIVES, both_grads_p, spec_of, tangent_p
 from jconv.primitives.quantized import quantized_p
+from jconv.primitives.squeeze import squeeze_p
 from jconv.spec import ROLES, ConvSpec
 from jconv.work import BESIDE_X, DENSE_ONLY, ROLE_OF, Work, gradients_among
 
 _PASSES = {primitive: (name,) for name, primitive in PRIMITIVES.items()} | {both_grads_p: ("input_grad", "filter_grad")}
 _NORMS = (norm.norm_p, norm.grads_p)
-PLANNED = (*_PASSES, fused_p, fused_grads_p, quantized_p, *_NORMS)
+PLANNED = (*_PASSES, fused_p, fused_grads_p, quantized_p, squeeze_p, *_NORMS)
 """The primitives that are one piece of work each. A tangent is lowered as the forward passes that it is made of."""
 
 

@@ -57,16 +57,21 @@ def define(
         return [None] * len(known) + tangent_p.bind(*known, *map(ad.instantiate_zeros, cotangents), **params)
 
     for primitive, function in (value_p, meaning), (tangent_p, tangent), (grads_p, grads):
-        primitive.multiple_results, MEANINGS[primitive] = True, promotion.standard()(function)
-        eager.compile_when_eager(primitive)
-        ad.primitive_jvps[primitive] = functools.partial(_meaning_jvp, primitive)
-        mlir.register_lowering(primitive, mlir.lower_fun(MEANINGS[primitive]))
+        give_meaning(primitive, function)
     value_p.def_abstract_eval(types)
     tangent_p.def_abstract_eval(lambda *avals, moving, **params: types(*avals[: -_KEPT - moving], **params)[:1])
     grads_p.def_abstract_eval(lambda *avals, moving, **_: list(avals[:moving]))
     ad.primitive_jvps[value_p] = value_jvp
     ad.primitive_transposes.update({tangent_p: tangent_transpose, grads_p: grads_transpose})
     return value_p, tangent_p, grads_p
+
+
+def give_meaning(primitive: Primitive, meaning: Meaning) -> None:
+    """It is then run, differentiated and lowered as that."""
+    primitive.multiple_results, MEANINGS[primitive] = True, promotion.standard()(meaning)
+    eager.compile_when_eager(primitive)
+    ad.primitive_jvps[primitive] = functools.partial(_meaning_jvp, primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(MEANINGS[primitive]))
 
 
 def _meaning_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:

@@ -61,6 +61,16 @@ class GatesTest(parameterized.TestCase):
 
         self.assert_right(every, block, operands())
 
+    def test_a_gradient_can_be_transposed(self):
+        def there_and_back(f):
+            def tangent(a):
+                y, pull_back = jax.vjp(lambda s: f(a | dict(s=s)), a["s"])
+                return jax.linear_transpose(pull_back, y)((a["b"],))
+
+            return tangent
+
+        self.assert_right(there_and_back, block, operands())
+
     @parameterized.parameters("Explicit", "Auto")
     def test_a_split_batch(self, kind):
         f, arrays = block, operands()
@@ -69,6 +79,21 @@ class GatesTest(parameterized.TestCase):
         with under_a_mesh(getattr(jax.sharding.AxisType, kind)):
             got = loss(jconv.accelerate(f))(arrays | dict(x=jax.device_put(arrays["x"], jax.P("data"))))
         self.assertLess(relative_error(got, want), 1e-3)
+
+    def test_under_shard_map(self):
+        arrays, specs = operands(), dict.fromkeys("msb", jax.P()) | dict(x=jax.P("data"))
+        loss = lambda f: jax.jit(jax.grad(lambda arrays: (f(arrays) ** 2).sum()))
+        want = loss(block)(arrays)
+        with under_a_mesh(jax.sharding.AxisType.Auto):
+            got = loss(jax.shard_map(jconv.accelerate(block), in_specs=(specs,), out_specs=jax.P("data")))(arrays)
+        self.assertLess(relative_error(got, want), 1e-3)
+
+    def test_each_direction_takes_its_sums_in_one_kernel(self):
+        f = jax.grad(lambda arrays: (jconv.accelerate(block)(arrays) ** 2).sum())
+        with jconv.options(target="sm_90"):
+            rows = jconv.explain(f, operands((32, 14, 14, C)))
+        found = [(row.op, row.algorithm, row.fused[-1]) for row in rows]
+        self.assertEqual(found, [(op, "pallas_norm", "squeeze") for op in ("forward", "input_grad")])
 
     def test_a_nan_reaches_what_it_did(self):
         arrays = operands()

@@ -3,9 +3,13 @@
 from typing import cast
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.norms import Norm
+from jconv.squeezes import Squeeze
+from jconv.work import Arrays
 
 TRAITS = Traits()
 
@@ -24,6 +28,8 @@ def workspace_bytes(problem: Problem, config: None) -> int:
 
 def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]:
     norm = cast(Norm, problem.work)
+    if isinstance(norm, Squeeze):
+        return _sums(norm, dict(zip(norm.operands, operands)))
     if not norm.is_backward:
         return norm.forward(*operands)
     spec, arrays = norm.spec, dict(zip(norm.operands, operands))
@@ -33,3 +39,12 @@ def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]
     shared = tuple(range(spec.is_modulated, spec.rank + 1))
     by_name |= {"x": dx.astype(spec.in_dtype), "input_bias": dx.sum(shared, keepdims=True)}
     return [by_name[name] for name in norm.given]
+
+
+def _sums(squeeze: Squeeze, arrays: Arrays) -> list[jax.Array]:
+    """In one reduction, which XLA cannot split into several passes."""
+    if squeeze.is_backward:  # Or XLA would keep the forward pass's terms.
+        arrays = {**arrays, **lax.optimization_barrier({name: arrays[name] for name in ("scale", "dy")})}
+    terms = squeeze.terms(arrays)
+    sums = lax.reduce(terms, [jnp.float32(0)] * len(terms), lambda a, b: list(map(lax.add, a, b)), squeeze.positions)
+    return [jnp.expand_dims(each, squeeze.positions) for each in sums]

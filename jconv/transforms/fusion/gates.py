@@ -1,27 +1,31 @@
 """Squeeze and excitation: a norm's activation is summed over each image, and then multiplied by a gate for each.
 
 XLA computes no dear activation twice, so it would write the activation and its slope in float32, for their several
-readers. Here each pass over memory starts again from the norm's half input. All sums are taken by image, so that XLA
-takes those of a pass together.
+readers. Here each pass over memory starts again from the norm's half input. Under differentiation, the sums of each
+direction are one `Squeeze`.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jconv import activations
 from jconv.ir.program import Op, Value
-from jconv.transforms.fusion import affine, card, dense, steps
+from jconv.planning import options
+from jconv.planning.options import Options
+from jconv.primitives import sharding
+from jconv.primitives.requests import why_no_kernel_for
+from jconv.primitives.squeeze import spread_p, squeeze_p
+from jconv.squeezes import Squeeze
+from jconv.transforms.fusion import affine, card, dense, epilogue, steps
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
-_Activated = Callable[..., jax.Array]  # Of the input, a centre, a scale and a bias.
-_BY_X, _PRODUCT, _BY_VECTORS = 1, 2, 3  # The passes, beside that of the sum.
+_BY_X, _PRODUCT = 1, 2  # The passes, beside those of the sums.
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
@@ -43,21 +47,25 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return "its norm's input is no half array in memory"
     for why in filter(None, [affine.why_not(graph, run), *(steps.why_not_in_kernel(graph, s, dtype) for s in run)]):
         return why
-    activation, (result,) = activations.resolve("activation", run[-1].name), op.outputs
-
-    def activated(x: jax.Array, centre: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-        return activation((x.astype(jnp.float32) - centre) * scale + bias)
+    (result,), ends = op.outputs, (sum(kept) - axis, axis)
+    if x.aval.sharding.spec != (result if gate else h).aval.sharding.spec:
+        return "a mesh splits its input and its result differently"
+    in_order = (shape[ends[0]], *(n for i, n in enumerate(shape) if i not in ends), shape[axis])
+    rounded = dtype if gate and epilogue.is_rounded(graph, result, dtype) else graph.dtypes.stored(result)
+    work, chosen = Squeeze.of(in_order, dtype, rounded if gate else dtype, run[-1].name), options.current()
+    if "pallas_norm" in chosen.algorithm and (why := why_no_kernel_for(work, chosen)):  # Or its name would raise.
+        return why
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
-        folded = affine.with_a_fixed_centre(affine.fold(run, arrays, shape[axis]))
-        centre, *moving = (jnp.expand_dims(vector, [i for i in range(len(shape)) if i != axis]) for vector in folded)
-        each_image = jnp.zeros_like(arrays[x].sum(axes, keepdims=True), jnp.float32)
-        operands = arrays[x], centre, *(vector + each_image for vector in moving)
-        if gate:
-            out = _excited(activated, *operands, jnp.asarray(arrays[gate[0]], jnp.float32))
-        else:
-            out = _squeezed(activated, tuple(axes), *operands).squeeze(axes)
-        return [out.astype(graph.dtypes.stored(result))]
+        centre, scale, bias = affine.with_a_fixed_centre(affine.fold(run, arrays, shape[axis]))
+        vectors = (lax.broadcast_to_rank(vector, len(shape)) for vector in (-centre, scale, bias))
+        operands = sharding.varying_alike(
+            jnp.moveaxis(jnp.asarray(arrays[x], dtype), ends, (0, -1)),
+            *vectors,
+            *(jnp.moveaxis(jnp.asarray(arrays[each], jnp.float32), ends, (0, -1)) for each in gate),
+        )
+        out = jnp.moveaxis((_excited if gate else _squeezed)(work, chosen, *operands), (0, -1), ends)
+        return [(out if gate else out.squeeze(axes)).astype(graph.dtypes.stored(result))]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
     return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=[result], compute=compute), [op], [op])
@@ -79,38 +87,36 @@ def _anew(scale: jax.Array, passes: int) -> jax.Array:
     return functools.reduce(lambda scale, _: lax.optimization_barrier(scale), range(passes), scale)
 
 
-def _tangent_by_x(activated: _Activated, primals: Sequence[Any], dx: jax.Array) -> jax.Array:
-    x, centre, scale, bias, *_ = primals
-    return jax.jvp(lambda x: activated(x, centre, _anew(scale, _BY_X), bias), [x], [dx])[1]
+def _tangent_by_x(work: Squeeze, primals: Sequence[Any], dx: jax.Array) -> jax.Array:
+    x, shift, scale, bias, *_ = primals
+    return jax.jvp(lambda x: work.activated(x, shift, _anew(scale, _BY_X), bias), [x], [dx])[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _squeezed(activated: _Activated, axes: tuple[int, ...], *operands: jax.Array) -> jax.Array:
-    return activated(*operands).sum(axes, keepdims=True)
+def _squeezed(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array:
+    return work.activated(*operands).sum(work.positions, keepdims=True)
 
 
 @_squeezed.defjvp
-def _squeezed_jvp(activated: _Activated, axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    """Each sum has a scale and a bias of its own, so its slopes by them are sums of the forward pass."""
-    (x, centre, scale, bias), (dx, _, dscale, dbias), one = primals, tangents, jnp.ones_like(primals[2])
-    squeezed = lambda scale, bias: activated(x, centre, scale, bias).sum(axes, keepdims=True)
-    total, by_scale = jax.jvp(lambda scale: squeezed(scale, bias), [scale], [one])
-    _, by_bias = jax.jvp(lambda bias: squeezed(scale, bias), [bias], [one])
-    return total, _tangent_by_x(activated, primals, dx).sum(axes, keepdims=True) + by_scale * dscale + by_bias * dbias
+def _squeezed_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
+    (total, by_scale, by_bias), (dx, _, dscale, dbias) = squeeze_p.bind(*primals, work=work, options=chosen), tangents
+    by_x = _tangent_by_x(work, primals, dx).sum(work.positions, keepdims=True)
+    return total, by_x + by_scale * dscale + by_bias * dbias
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _excited(activated: _Activated, *operands: jax.Array) -> jax.Array:
-    x, centre, scale, bias, gate = operands
-    return activated(x, centre, _anew(scale, _PRODUCT), bias) * gate
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _excited(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array:
+    x, shift, scale, bias, gate = operands
+    return (work.activated(x, shift, _anew(scale, _PRODUCT), bias) * gate).astype(work.dtype("y"))
 
 
 @_excited.defjvp
-def _excited_jvp(activated: _Activated, primals: Any, tangents: Any) -> Any:
-    (x, centre, scale, bias, gate), (dx, _, *moving) = primals, tangents
-    excited = lambda scale, bias, gate: activated(x, centre, scale, bias) * gate
-    _, by_vectors = jax.jvp(excited, [_anew(scale, _BY_VECTORS), bias, gate], moving)
-    return _excited(activated, *primals), _tangent_by_x(activated, primals, dx) * gate + by_vectors
+def _excited_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
+    (*given, gate), (dx, _, dscale, dbias, dgate) = primals, tangents
+    weights = dgate, gate * dscale, gate * dbias
+    (by_vectors,) = spread_p.bind(*given, *weights, work=work.replace(is_backward=True), options=chosen)
+    by_x = _tangent_by_x(work, primals, dx) * gate
+    return _excited(work, chosen, *primals), (by_x + by_vectors.astype(by_x.dtype)).astype(by_vectors.dtype)
 
 
 PATTERN = Pattern("gate", ("reduce_sum", "mul"), _match)

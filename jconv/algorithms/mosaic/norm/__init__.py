@@ -1,6 +1,7 @@
 """Layer, RMS, group and instance norms with their steps, reading each array from memory once where they can.
 
-`tiling` sizes the kernels, `search` ranks the sizes, and `positions` and `groups` are the bodies. Any card runs them.
+`tiling` sizes the kernels, `search` ranks the sizes, and `positions`, `groups` and `squeeze` are the bodies.
+Any card runs them.
 """
 
 import dataclasses
@@ -12,9 +13,9 @@ import jax
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.norm import search
-from jconv.algorithms.mosaic.norm.tiling import Config, Tiling
+from jconv.algorithms.mosaic.norm.tiling import Config, Tiling, summed
 from jconv.algorithms.protocol import Problem, Traits
-from jconv.norms import VECTORS, Norm
+from jconv.norms import Norm
 
 _TUNING_CANDIDATES = 8
 _LEAST_ELEMENTS = 2**14  # Below this a kernel saves a launch at most, and adds more than that is worth to compiling.
@@ -49,9 +50,9 @@ def configs(problem: Problem) -> list[Config]:
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
-    """The blocks' shares of the sums over each channel: the vectors' gradients, and two that a cluster exchanges."""
+    """The blocks' shares of the sums over each channel: those that are results, and two that a cluster exchanges."""
     tiled = _tiling(problem, config)
-    count = sum(f"d{name}" in tiled.norm.results for name in VECTORS) + 2 * (config.cluster > 1)
+    count = len(summed(tiled.norm)) + 2 * (config.cluster > 1)
     return 4 * math.prod(tiled.shares_shape) * count
 
 

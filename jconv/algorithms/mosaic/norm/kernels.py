@@ -1,33 +1,37 @@
-"""Launches a norm's kernel: that of `positions` or that of `groups`."""
+"""Launches a norm's kernel: that of `positions`, `groups` or `squeeze`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jconv.algorithms.mosaic import launch
-from jconv.algorithms.mosaic.norm import groups, positions
+from jconv.algorithms.mosaic.norm import groups, positions, squeeze
 from jconv.algorithms.mosaic.norm.tiles import Tiles
-from jconv.algorithms.mosaic.norm.tiling import Tiling, streamed
+from jconv.algorithms.mosaic.norm.tiling import Tiling, streamed, summed
 from jconv.norms import STATISTICS, VECTORS
+from jconv.squeezes import Squeeze
 
 
 def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dict[str, jax.Array]:
     norm, (images, rows, channels) = tiling.norm, tiling.shape
+    joined = channels // norm.spec.channels  # The positions in a row.
+    arrays = {name: jnp.tile(array, joined) if name in VECTORS else array for name, array in arrays.items()}
 
     def shape(name: str) -> tuple[int, ...]:
         if name in STATISTICS:
             return images, channels if norm.spec.groups else rows
-        if name.removeprefix("d") in VECTORS:
-            return (len(arrays[name]), channels) if name in VECTORS else tiling.shares_shape
+        if name in VECTORS:
+            return len(arrays[name]), channels
         if name == "exchange":
             return 2, *tiling.shares_shape
-        return tiling.shape
+        return tiling.shares_shape if name in summed(norm) else tiling.shape
 
     read = [name for name in arrays if name != "residual" or name in streamed(norm)]
     written = [name for name in norm.results if name != "dresidual" or norm.activation]
     written += ["exchange"] * (tiling.config.cluster > 1)
-    form = groups if norm.spec.groups else positions
+    form = squeeze if isinstance(norm, Squeeze) else groups if norm.spec.groups else positions
 
     def body(*refs: Any, **scratch: Any) -> None:
         form.body(tiling, Tiles(tiling.config, interpret), dict(zip([*read, *written], refs)) | scratch)
@@ -42,6 +46,5 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
         **form.launch_options(tiling, interpret),
     )
     results = dict(zip(written, outputs))
-    shared = (1,) if norm.spec.is_modulated else (0, 1)
-    sums = {name: results[name].sum(shared) for name in written if name.removeprefix("d") in VECTORS}
+    sums = {name: results[name].reshape(norm.shape(name)[0], -1, norm.spec.channels).sum(1) for name in summed(norm)}
     return results | sums | ({"dresidual": results.get("dresidual", arrays["dy"])} if norm.is_backward else {})

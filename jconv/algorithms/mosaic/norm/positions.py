@@ -9,7 +9,7 @@ from jax import lax
 from jconv.algorithms.mosaic import activations
 from jconv.algorithms.mosaic.norm.slab import Cells, Slab, plus
 from jconv.algorithms.mosaic.norm.tiles import COLUMNS, Tiles
-from jconv.algorithms.mosaic.norm.tiling import Tiling, streamed
+from jconv.algorithms.mosaic.norm.tiling import Tiling, streamed, summed
 from jconv.algorithms.mosaic.pointwise import panels
 from jconv.norms import STATISTICS, VECTORS
 
@@ -42,7 +42,7 @@ def body(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
         dx = factor * (centred(dn, averaged(dn)) - n * spread(averaged(dn * n)))
         return {"dx": dx, "dinput_bias": dx, "dscale": dz * n, "dbias": dz, "dresidual": dz}
 
-    sums = [name for name in norm.results if name.removeprefix("d") in VECTORS]
+    sums = summed(norm)
     totals = slab.sweep(
         backward if norm.is_backward else forward,
         [*streamed(norm), *STATISTICS * norm.is_backward],

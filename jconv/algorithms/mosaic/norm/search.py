@@ -8,9 +8,10 @@ from typing import Any
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import BOX_LIMIT, STRIDE_BYTES, THREADS
-from jconv.algorithms.mosaic.norm.tiling import Config, Tiling, read_twice, shape_of, streamed
+from jconv.algorithms.mosaic.norm.tiling import LINE_BYTES, Config, Tiling, read_twice, shape_of, streamed
 from jconv.algorithms.portable.common import cdiv
 from jconv.norms import VECTORS, Norm
+from jconv.squeezes import Squeeze
 
 _WARP = 32
 _SECTOR_BYTES = 32  # The least that memory moves.
@@ -20,6 +21,7 @@ _REGISTERS = 200  # What a thread may hold in values, of its 255.
 _BYTES_IN_FLIGHT = 48 * 1024  # Loads that a multiprocessor must have waiting to keep memory busy, with a margin.
 _OTHER_SMEM_BYTES = 4096  # Of a block: for its sums across warps, its barriers, and CUDA.
 _MOST_DEPTH = 16
+_SQUEEZE_DEPTH, _SQUEEZE_BLOCKS = 8, 5  # A squeeze takes about 100 registers, so that as many blocks fit.
 _FEW_ELEMENTS = 12  # With more in a thread, a backward pass loses more to its registers than it would to a barrier.
 _KEPT_STEP = 32  # A thread's elements in a step from shared memory: enough to hide their arithmetic's latency.
 _BUSY = 3  # With this many blocks on a multiprocessor, some load while others compute.
@@ -29,6 +31,8 @@ _BRIEF_ELEMENTS = 2**13  # A block with fewer would spend most of its time on st
 @functools.cache
 def ranked(norm: Norm, arch: Arch) -> list[Config]:
     """Best guess first."""
+    if isinstance(norm, Squeeze):
+        return sorted(_for_squeeze(norm), key=lambda config: _cost_of_squeeze(Tiling(norm, config, arch)))
     forms, cost = (_for_groups, _cost_of_groups) if norm.spec.groups else (_for_positions, _cost_of_positions)
     found = [config for tile in _tiles(norm) for config in forms(Tiling(norm, tile, arch))]
     return sorted(found, key=lambda config: cost(Tiling(norm, config, arch)))
@@ -80,6 +84,15 @@ def _for_groups(tile: Tiling) -> Iterator[Config]:
             yield from itertools.islice((each for each in held if _fits(norm, each)), 1)
 
 
+def _for_squeeze(norm: Squeeze) -> Iterator[Config]:
+    """A thread holds one vector of a row, since each of its channels takes six registers."""
+    _, rows, channels = shape_of(norm)
+    for vector, threads, depth in itertools.product(_VECTORS, (2, 4, 8, 16, _WARP), range(1, _SQUEEZE_DEPTH + 1)):
+        config = Config(vector * threads, vector, threads, depth, _SQUEEZE_BLOCKS)
+        if channels % config.channels == 0 and config.step_rows <= rows:
+            yield config
+
+
 def _depth_in_flight(tile: Tiling, blocks: int) -> int:
     loaded = blocks * THREADS * tile.config.elements * _bytes(tile.norm, streamed(tile.norm))
     return min(cdiv(_BYTES_IN_FLIGHT, loaded), _MOST_DEPTH)
@@ -117,6 +130,13 @@ def _cost_of_groups(tiling: Tiling) -> tuple[float, ...]:
     length = max(tiling.block_elements, 2 * _BRIEF_ELEMENTS)
     first = not streams_well(tiling), idleness, -overlap, is_narrow, -config.vector, config.elements
     return *first, length, config.cluster, -config.blocks, -config.channels
+
+
+def _cost_of_squeeze(tiling: Tiling) -> tuple[float, ...]:
+    """Whole lines; then the fewest tiles, counting two for each step's wait, and one for its masks."""
+    config, run = tiling.config, tiling.config.channels * _least_bytes(tiling.norm)
+    tiles = tiling.steps * (config.depth + 2 + bool(tiling.shape[1] % config.step_rows))
+    return not streams_well(tiling), -config.vector, -min(run, LINE_BYTES), tiles / config.channels, config.channels
 
 
 def _bytes(norm: Norm, names: Sequence[str]) -> int:

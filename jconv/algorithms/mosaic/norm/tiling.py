@@ -6,7 +6,11 @@ import math
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
 from jconv.algorithms.portable.common import cdiv
-from jconv.norms import Norm
+from jconv.norms import VECTORS, Norm
+from jconv.squeezes import SUMS, Squeeze
+
+LINE_BYTES = 128  # Of the caches.
+_SHARE_ROWS = 256  # A squeeze's block takes so many: its share is then small beside them, and the last block ends soon.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Tiling:
         """The blocks that take turns at a slab's steps."""
         if self.norm.spec.groups:
             return self.config.cluster
+        if isinstance(self.norm, Squeeze):
+            return cdiv(self.steps, cdiv(_SHARE_ROWS, self.config.step_rows))
         return min(max(self.arch.cores * self.config.blocks // self.shape[0], 1), self.steps)
 
     @property
@@ -77,6 +83,10 @@ class Tiling:
 def shape_of(norm: Norm) -> tuple[int, int, int]:
     """(images, rows, channels). Where nothing tells its images apart, all its rows are one image's."""
     spec = norm.spec
+    if isinstance(norm, Squeeze):  # Its rows are of several positions, so that any width makes whole lines.
+        line, positions = LINE_BYTES // spec.in_dtype.itemsize, math.prod(spec.size)
+        joined = math.gcd(positions, line // math.gcd(line, spec.channels))
+        return spec.batch, positions // joined, spec.channels * joined
     images = spec.batch if spec.groups or spec.is_modulated else 1
     return images, spec.batch * math.prod(spec.size) // images, spec.channels
 
@@ -85,6 +95,11 @@ def streamed(norm: Norm) -> list[str]:
     """The full arrays that a kernel reads. A residual's gradient needs the residual only for an activation's slope."""
     has_residual = "residual" in norm.given and not (norm.is_backward and norm.activation is None)
     return ["x", *["residual"] * has_residual, *["dy"] * norm.is_backward]
+
+
+def summed(norm: Norm) -> list[str]:
+    """The results of which each block stores a share."""
+    return [name for name in norm.results if name in SUMS or name.removeprefix("d") in VECTORS]
 
 
 def read_twice(norm: Norm) -> list[str]:

@@ -1,0 +1,66 @@
+"""The sums of squeeze and excitation, as a unit that is planned as a norm is. Each is over one image's positions.
+
+    z = (x + input_bias) * scale + bias
+    total = sum(dy * activation(z))
+
+`by_scale` and `by_bias` are the slopes of `total`. The forward pass has no `dy`, and its `total` is the squeeze. That
+of the backward pass is the gate's gradient.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jconv import activations
+from jconv.norms import VECTORS, Norm, NormSpec
+from jconv.work import Arrays
+
+SUMS = ("total", "by_scale", "by_bias")
+
+
+class SqueezeSpec(NormSpec):
+    """It has no statistics, so its `groups` are 0, as no norm's are. `compute_dtype` is that of `dy`."""
+
+    kind = "squeeze"
+
+
+class Squeeze(Norm):
+    @classmethod
+    def of(cls, shape: tuple[int, ...], in_dtype: Any, dy_dtype: Any, activation: str | None) -> "Squeeze":
+        """The forward pass, with channels last."""
+        dtypes = jnp.dtype(in_dtype), jnp.dtype(dy_dtype)
+        spec = SqueezeSpec(shape[0], shape[1:-1], shape[-1], 0, False, 0.0, False, *dtypes)
+        return cls(spec, ("x", *VECTORS), activation)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (*self.given, "dy") if self.is_backward else self.given
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return SUMS
+
+    @property
+    def fused_steps(self) -> tuple[str, ...]:
+        return *(step for step in super().fused_steps if step != self.spec.kind), self.spec.kind
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The axes that are summed."""
+        return tuple(range(1, self.spec.rank + 1))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return (self.spec.batch, *super().shape("scale")[1:]) if name in SUMS else super().shape(name)
+
+    def activated(self, x: jax.Array, input_bias: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        return activations.resolve("activation", self.activation)((x.astype(jnp.float32) + input_bias) * scale + bias)
+
+    def terms(self, arrays: Arrays) -> list[jax.Array]:
+        """What each of `SUMS` is the sum of."""
+        centred = arrays["x"].astype(jnp.float32) + arrays["input_bias"]
+        z = centred * arrays["scale"] + arrays["bias"]
+        value, slope = jax.jvp(activations.resolve("activation", self.activation), [z], [jnp.ones_like(z)])
+        if "dy" in arrays:
+            value, slope = (each * arrays["dy"].astype(jnp.float32) for each in (value, slope))
+        return [value, slope * centred, slope]
