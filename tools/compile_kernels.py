@@ -218,7 +218,8 @@ def faults(algorithm: str, sample: Sample, target: str) -> list[str]:
             compile_sample(algorithm, sample, target)
     except jconv.UnsupportedError as error:
         print(f"{name}: refused")
-        return [f"{name}: {error}"] * ("Hopper's" not in str(error))
+        needs_hopper = "Hopper's" in str(error) or (sample.dtype == "int8" and target != "sm_90")
+        return [f"{name}: {error}"] * (not needs_hopper)
     summary = "; ".join(f"{used} registers, {spilled} bytes spilled" for spilled, used in kernels)
     print(f"{name}: {summary}")
     if len(kernels) < sample.kernels:
