@@ -18,7 +18,7 @@ from jconv.transforms.fusion import affine, steps
 from jconv.transforms.fusion.graph import Graph, fits_float32
 from jconv.transforms.fusion.steps import Channels, Step
 
-_FEWEST_CHANNELS = 16  # Tensor cores are fed rows of 16 bytes. A narrower layer would be padded, and gain nothing.
+_FEWEST_CHANNELS = 16  # Tensor cores are fed rows of 16 bytes. Any other input would be padded, and gain nothing.
 _FEWEST_IN_A_GROUP = 4
 
 
@@ -26,6 +26,8 @@ def why_not_int8(spec: ConvSpec) -> str | None:
     """The one rule for which layers int8 tensor cores would not speed up."""
     if spec.in_channels < _FEWEST_CHANNELS:
         return f"under {_FEWEST_CHANNELS} input channels"
+    if spec.in_channels % _FEWEST_CHANNELS:
+        return f"its input channels are no multiple of {_FEWEST_CHANNELS}"
     if spec.out_channels < _FEWEST_CHANNELS:
         return f"under {_FEWEST_CHANNELS} output channels"
     if spec.in_channels // spec.groups < _FEWEST_IN_A_GROUP:

@@ -24,9 +24,9 @@ def quantize_model(
 ) -> Int8Model:
     """`f` as a frozen int8 function, calibrated on `batches`. Its inputs and outputs keep their dtypes.
 
-    Norms are folded into the weights. Each dense, 1x1, grouped or `Dense` layer of at least 16 input and output
-    channels becomes one `jconv.quantized_conv`, with its bias, residual and activation, and hands int8 to the next.
-    The rest runs as under `autocast`. The result is smaller than a float16 model, but not yet faster on a GPU.
+    Norms are folded into the weights. Each dense, 1x1, grouped or `Dense` layer with a multiple of 16 input
+    channels, and at least 16 outputs, becomes one `jconv.quantized_conv`, with its bias, residual and activation, and
+    hands int8 to the next. On Hopper that is one kernel. The rest runs as under `autocast`.
 
     Args:
       f: a float32 model in inference mode, as a function of one batch. It holds its weights as for `jconv.freeze`.

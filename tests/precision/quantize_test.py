@@ -141,6 +141,11 @@ class ModelsTest(QuantizeTestCase):
             ],
         )
 
+    def test_an_input_that_would_be_padded_stays_in_half(self):
+        f = lambda x: x @ normal(0, 24, 32) @ normal(1, 32, 16)
+        reasons = [layer.reason for layer in precision.quantize_model(f, [normal(2, 8, 24)]).report.layers]
+        self.assertEqual(reasons, ["its input channels are no multiple of 16", ""])
+
     @parameterized.parameters("bi,oi->bo", "bi,oi->ob", "bit,io->bto", "bti,io->bto", "btij,jio->bto", "bi,iop->bop")
     def test_matrix_products(self, subscripts):
         of_x, of_w, of_y = subscripts.replace("->", ",").split(",")
@@ -275,7 +280,7 @@ class CalibrationTest(QuantizeTestCase):
         f = lambda x: conv(jnp.concatenate([conv(x), conv(x, FILTER[::-1]) * 30], -1), w)
         self.assertLess(error(precision.quantize_model(f, [IMAGES])(-IMAGES), exact(f, -IMAGES)), 0.1)  # Else 0.2.
 
-    @parameterized.parameters(("NWC", "WIO", 1, 600), ("NCW", "OIW", 2, 64), ("NWC", "IWO", 4, 128))
+    @parameterized.parameters(("NWC", "WIO", 1, 592), ("NCW", "OIW", 2, 64), ("NWC", "IWO", 4, 128))
     @pytest.mark.long
     def test_the_errors_of_channels_that_move_together_cancel(self, of_x, of_w, groups, channels):
         """All channels are equal, and lie on their grid, so all of the error is the filter's."""
