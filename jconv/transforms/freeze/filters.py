@@ -1,4 +1,4 @@
-"""Builds the spectra and band matrices of constant filters in the program, where they can be computed once."""
+"""Builds the spectra, bands and tiles of constant filters in the program, where they can be computed once."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ from jconv.planning.tuning import checker, tuner
 from jconv.primitives.requests import requests
 from jconv.transforms.freeze.constants import ConstantReader, Constants
 
+_LAYERS = (primitives.forward_p, primitives.input_grad_p, primitives.fused_p, primitives.quantized_p)
+
 
 class FilterPreparer(ConstantReader):
     """Brings into the program what lowering would do to each constant filter."""
@@ -28,7 +30,7 @@ class FilterPreparer(ConstantReader):
         return super().run(program, args)
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        takes_a_filter = op.eqn.primitive in (primitives.forward_p, primitives.input_grad_p, primitives.quantized_p)
+        takes_a_filter = op.eqn.primitive in _LAYERS and len(op.outputs) == 1
         if not takes_a_filter or op.inputs[1] not in self._constant or primitives.spec_of(op.params).is_empty:
             return super().apply(op, args)
         args = [args[0], jnp.asarray(args[1]).astype(primitives.spec_of(op.params).compute_dtype), *args[2:]]

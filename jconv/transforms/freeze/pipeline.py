@@ -112,7 +112,7 @@ class _Frozen:
     def _compile(self, program: Program, skeleton: calls.Skeleton, kind: "_Kind") -> Callable[..., calls.Result]:
         with options.applied(kind.options), jax.disable_jit(False):
             program = unfused(program)
-            for stage in Flattener(), ScaleFolder(), FilterPreparer(), Accelerator():
+            for stage in Flattener(), ScaleFolder(), Accelerator(), FilterPreparer():
                 program = stage.rewrite(program)
             jaxpr = jax.make_jaxpr(functools.partial(Precomputer().run, program))([v.aval for v in program.inputs])
         return jax.jit(lambda *arrays: calls.Result(core.jaxpr_as_fun(jaxpr)(*arrays), skeleton))
