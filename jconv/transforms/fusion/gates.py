@@ -53,8 +53,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     in_order = (shape[ends[0]], *(n for i, n in enumerate(shape) if i not in ends), shape[axis])
     rounded = dtype if gate and epilogue.is_rounded(graph, result, dtype) else graph.dtypes.stored(result)
     work, chosen = Squeeze.of(in_order, dtype, rounded if gate else dtype, run[-1].name), options.current()
-    if "pallas_norm" in chosen.algorithm and (why := why_no_kernel_for(work, chosen)):  # Or its name would raise.
-        return why
+    if "pallas_norm" in chosen.algorithm and (refusal := why_no_kernel_for(work, chosen)):  # Or it would raise.
+        return refusal
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         centre, scale, bias = affine.with_a_fixed_centre(affine.fold(run, arrays, shape[axis]))
