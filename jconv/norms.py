@@ -93,6 +93,7 @@ class Norm:
     given: tuple[str, ...]
     activation: str | None = None
     is_backward: bool = False
+    adds: bool = False  # The backward pass adds `dstream` to `dx`: the gradient from the other readers of `x`.
 
     is_fused = False  # It is not taken apart.
 
@@ -101,7 +102,7 @@ class Norm:
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return (*self.given, *STATISTICS, "dy") if self.is_backward else self.given
+        return (*self.given, *STATISTICS, "dy", *["dstream"] * self.adds) if self.is_backward else self.given
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -135,7 +136,7 @@ class Norm:
 
     def dtype(self, name: str) -> np.dtype:
         spec = self.spec
-        dtypes = {"x": spec.in_dtype, "y": spec.compute_dtype, "residual": spec.compute_dtype}
+        dtypes = {"x": spec.in_dtype, "stream": spec.in_dtype, "y": spec.compute_dtype, "residual": spec.compute_dtype}
         return dtypes.get(name.removeprefix("d"), spec.sum_dtype)
 
     def centred(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:

@@ -94,13 +94,16 @@ def _quantized(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.quantized_conv(*operands, **after, **keywords).values
 
 
-def _norm(x: jax.Array, w: jax.Array, *, algorithm: str, groups: int | None, **_: Any) -> jax.Array:
+def _norm(
+    x: jax.Array, w: jax.Array, *, algorithm: str, groups: int | None, is_residual: bool = False, **_: Any
+) -> jax.Array:
     """A layer norm, or with `groups` a group norm. Its scale and bias come from `w`."""
 
     def norm(x: jax.Array, vector: jax.Array) -> jax.Array:
         grouped = x.astype("float32").reshape(*x.shape[:-1], groups or 1, -1)
         n = jax.nn.standardize(grouped, (1, 2, 4) if groups else -1).reshape(x.shape)
-        return jax.nn.silu(n * vector + 2 * vector).astype(x.dtype)
+        y = jax.nn.silu(n * vector + 2 * vector).astype(x.dtype)
+        return y + x if is_residual else y
 
     with jconv.options(algorithm=algorithm):
         return jconv.accelerate(norm)(x, w[0, 0, 0].astype("float32"))
@@ -119,6 +122,7 @@ def _squeezed(x: jax.Array, w: jax.Array, *, algorithm: str, **_: Any) -> jax.Ar
 
 _layer_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": None})
 _group_norm = lambda x, w, **keywords: _norm(x, w, **keywords | {"groups": 32})
+_in_a_block = lambda norm: lambda x, w, **keywords: norm(x, w, is_residual=True, **keywords)
 
 SAMPLES = {
     "pallas_rows": [
@@ -155,6 +159,8 @@ SAMPLES = {
         Sample("group norm", _grads(_group_norm, 0, 1), (64, 12, 12, 256), (1, 1), "bfloat16", kernels=2),
         Sample("group norm, in clusters", _grads(_group_norm, 0, 1), (8, 60, 60, 128), (1, 1), kernels=2),
         Sample("group norm, read twice", _grads(_group_norm, 0, 1), (8, 128, 128, 384), (1, 1), kernels=2),
+        Sample("residual layer norm", _grads(_in_a_block(_layer_norm), 0, 1), (64, 1, 512, 512), (1, 1), kernels=2),
+        Sample("residual group norm", _grads(_in_a_block(_group_norm), 0, 1), (64, 64, 64, 128), (1, 1), kernels=2),
         Sample("squeeze and excitation", _grads(_squeezed, 0, 1), (128, 28, 28, 144), (1, 1), kernels=2),
     ],
 }

@@ -13,7 +13,7 @@ from jconv import compat, promotion
 from jconv.algorithms import Device
 from jconv.planning import targets
 from jconv.planning.tuning import checker, tuner
-from jconv.primitives import eager, norm, sharding, squeeze, stored
+from jconv.primitives import eager, norm, sharding, squeeze, stored, trio
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
 
@@ -22,6 +22,10 @@ from jconv.primitives.requests import PLANNED, requests
 def _lower(
     primitive: Primitive, platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Any:
+    if primitive is norm.norm_p and params.pop("hands_on", False):
+        y, _, *saved = ctx.avals_out
+        results = _lower(primitive, platform, ctx.replace(avals_out=[y, *saved]), *operands, **params)
+        return trio.with_handed(results, operands[0])
     module, spec = ctx.module_context, spec_of(params)
     device, count = Device.of(platform or (ctx.platforms or module.platforms)[0]), device_count(ctx)
     asked = requests(primitive, ctx.avals_in, params, device, count) if primitive in PLANNED else []

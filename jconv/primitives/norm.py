@@ -18,8 +18,19 @@ from jconv.work import Arrays
 
 def normalise(norm: Norm, arrays: Arrays, options: Options) -> jax.Array:
     """`y`. Each array must broadcast to its shape in `norm`."""
+    return norm_p.bind(*_operands(norm, arrays), work=norm, options=options)[0]
+
+
+def normalise_and_hand_on(norm: Norm, arrays: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
+    """`y`, and an `x` whose gradient the norm's backward pass adds to its own."""
+    operands = _operands(norm, arrays)
+    y, x, *_ = norm_p.bind(*operands, work=norm, options=options, hands_on=True)
+    return y, x if jax.typeof(x) == jax.typeof(arrays["x"]) else arrays["x"]
+
+
+def _operands(norm: Norm, arrays: Arrays) -> list[jax.Array]:
     operands = (jnp.broadcast_to(arrays[name].astype(norm.dtype(name)), norm.shape(name)) for name in norm.given)
-    return norm_p.bind(*sharding.varying_alike(*operands), work=norm, options=options)[0]
+    return sharding.varying_alike(*operands)
 
 
 def types(x: Any, *_: Any, work: Norm, options: Options) -> list[Any]:
@@ -40,6 +51,10 @@ def batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[
     if all(axis is None for axis in axes):
         results = primitive.bind(*arrays, **params)
         return results, [None] * len(results)
+    first = -params["moving"] if primitive is tangent_p else 0
+    if primitive is not grads_p and params.get("hands_on") and axes[first] is None:  # What is handed on stays one.
+        results, found = batch(primitive, axis_data, arrays, axes, **params | {"hands_on": False})
+        return trio.with_handed(results, arrays[first]), trio.with_handed(found, None)
     is_shared = [norm.role(name) == "w" for name in norm.given]
     are_alike = primitive is norm_p and all(axis is None for axis, shared in zip(axes, is_shared) if shared)
     if not (are_alike and isinstance(count, int) and count and jax.sharding.get_abstract_mesh().empty):

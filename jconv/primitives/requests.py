@@ -32,7 +32,8 @@ def requests(
     `device` is the default one of the program's platform. The equation's mesh or its target may mean another.
     """
     if primitive in _NORMS:
-        works = [params["work"].replace(is_backward=primitive is norm.grads_p)]
+        is_backward = primitive is norm.grads_p
+        works = [params["work"].replace(is_backward=is_backward, adds=is_backward and params.get("hands_on", False))]
     elif primitive in PLANNED:
         works = [params.get("work") or Work.of(params["spec"], *_PASSES[primitive])]
     elif primitive in (tangent_p, fused_tangent_p):

@@ -6,6 +6,9 @@
 
 The last two are each other's transposes, by the first `moving` operands. `kept` are the value's last two results, which
 only a kernel reads. Each means exactly its entry in `MEANINGS`, which serves higher derivatives and other passes.
+
+With `hands_on=True`, the first operand follows `y` as a result, and its tangent follows `dy`. Whatever else reads that
+operand may read this result instead, and `grads` then adds their gradient to its own.
 """
 
 import functools
@@ -34,32 +37,45 @@ def define(
     def of_the_moving(operands: Sequence[jax.Array], moving: int, params: Any) -> Callable[..., jax.Array]:
         return lambda *moved: meaning(*moved, *operands[moving:], **params)[0]
 
-    def tangent(*arrays: jax.Array, moving: int, **params: Any) -> list[jax.Array]:
-        function = of_the_moving(arrays[: -_KEPT - moving], moving, params)
-        return [jax.jvp(function, arrays[:moving], arrays[-moving:])[1]]
+    def value(*operands: jax.Array, hands_on: bool = False, **params: Any) -> list[jax.Array]:
+        return with_handed(meaning(*operands, **params), operands[0], hands_on)
 
-    def grads(*arrays: jax.Array, moving: int, **params: Any) -> list[jax.Array]:
-        return list(jax.vjp(of_the_moving(arrays[: -_KEPT - 1], moving, params), *arrays[:moving])[1](arrays[-1]))
+    def tangent(*arrays: jax.Array, moving: int, hands_on: bool = False, **params: Any) -> list[jax.Array]:
+        function = of_the_moving(arrays[: -_KEPT - moving], moving, params)
+        return with_handed([jax.jvp(function, arrays[:moving], arrays[-moving:])[1]], arrays[-moving], hands_on)
+
+    def grads(*arrays: jax.Array, moving: int, hands_on: bool = False, **params: Any) -> list[jax.Array]:
+        *known, dy = arrays[: len(arrays) - hands_on]
+        first, *others = jax.vjp(of_the_moving(known[:-_KEPT], moving, params), *arrays[:moving])[1](dy)
+        return [first + arrays[-1] if hands_on else first, *others]
+
+    def value_type(*avals: Any, hands_on: bool = False, **params: Any) -> list[Any]:
+        return with_handed(types(*avals, **params), avals[0], hands_on)
+
+    def tangent_type(*avals: Any, moving: int, **params: Any) -> list[Any]:
+        return value_type(*avals[: -_KEPT - moving], **params)[: 1 + params.get("hands_on", False)]
 
     def value_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         results, moving = value_p.bind(*primals, **params), count_moving(tangents)
-        moved = map(ad.instantiate_zeros, tangents[:moving])
-        (dy,) = tangent_p.bind(*primals, *results[-_KEPT:], *moved, moving=moving, **params)
-        return results, [dy, *(ad.Zero(jax.typeof(saved).to_tangent_aval()) for saved in results[1:])]
+        moved, params = map(ad.instantiate_zeros, tangents[:moving]), _unless_zero(tangents[0], params)
+        found = tangent_p.bind(*primals, *results[-_KEPT:], *moved, moving=moving, **params)
+        return results, [*found, *(ad.Zero(jax.typeof(still).to_tangent_aval()) for still in results[len(found) :])]
 
     def tangent_transpose(cotangents: Sequence[Any], *arrays: Any, moving: int, **params: Any) -> list[Any]:
-        known, dy = arrays[:-moving], ad.instantiate_zeros(cotangents[0])
-        found = zip(grads_p.bind(*known, dy, moving=moving, **params), arrays[-moving:])
+        known, params = arrays[:-moving], _unless_zero(cotangents[-1], params)
+        given = map(ad.instantiate_zeros, cotangents[: 1 + params.get("hands_on", False)])
+        found = zip(grads_p.bind(*known, *given, moving=moving, **params), arrays[-moving:])
         return [None] * len(known) + [grad if ad.is_undefined_primal(array) else None for grad, array in found]
 
     def grads_transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
-        known = arrays[:-1]
-        return [None] * len(known) + tangent_p.bind(*known, *map(ad.instantiate_zeros, cotangents), **params)
+        known = arrays[: -1 - params.get("hands_on", False)]
+        found = zip(tangent_p.bind(*known, *map(ad.instantiate_zeros, cotangents), **params), arrays[len(known) :])
+        return [None] * len(known) + [each if ad.is_undefined_primal(array) else None for each, array in found]
 
-    for primitive, function in (value_p, meaning), (tangent_p, tangent), (grads_p, grads):
+    for primitive, function in (value_p, value), (tangent_p, tangent), (grads_p, grads):
         give_meaning(primitive, function)
-    value_p.def_abstract_eval(types)
-    tangent_p.def_abstract_eval(lambda *avals, moving, **params: types(*avals[: -_KEPT - moving], **params)[:1])
+    value_p.def_abstract_eval(value_type)
+    tangent_p.def_abstract_eval(tangent_type)
     grads_p.def_abstract_eval(lambda *avals, moving, **_: list(avals[:moving]))
     ad.primitive_jvps[value_p] = value_jvp
     ad.primitive_transposes.update({tangent_p: tangent_transpose, grads_p: grads_transpose})
@@ -72,6 +88,14 @@ def give_meaning(primitive: Primitive, meaning: Meaning) -> None:
     eager.compile_when_eager(primitive)
     ad.primitive_jvps[primitive] = functools.partial(_meaning_jvp, primitive)
     mlir.register_lowering(primitive, mlir.lower_fun(MEANINGS[primitive]))
+
+
+def with_handed(results: Sequence[Any], handed: Any, hands_on: bool = True) -> list[Any]:
+    return [results[0], *[handed] * hands_on, *results[1:]]
+
+
+def _unless_zero(handed: Any, params: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if name != "hands_on" or not isinstance(handed, ad.Zero)}
 
 
 def _meaning_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:

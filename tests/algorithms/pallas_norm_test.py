@@ -20,7 +20,7 @@ from jconv.norms import VECTORS, Norm, NormSpec
 from jconv.planning import options
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import profiler
-from jconv.primitives.norm import normalise
+from jconv.primitives.norm import normalise, normalise_and_hand_on
 from tests.cases import ON_GPU, RTOL, ConvTestCase, random, sample
 
 NORM = "pallas_norm"
@@ -59,6 +59,10 @@ def random_norm(seed):
     )
 
 
+def random_residual_norm(seed):
+    return random_norm(seed).replace(adds=True)
+
+
 def operands(norm, offset=1):
     arrays = {name: random(norm.shape(name), seed=i) for i, name in enumerate(norm.given)}
     arrays["x"] += offset
@@ -67,6 +71,10 @@ def operands(norm, offset=1):
 
 def cotangent(norm):
     return (1 + random(norm.shape("y"), seed=9)).astype(norm.dtype("y"))
+
+
+def stream_cotangent(norm):
+    return random(norm.shape("x"), seed=10).astype(norm.dtype("x"))
 
 
 def reference(norm, arrays):
@@ -88,20 +96,25 @@ def reference(norm, arrays):
     dz = np.asarray(cotangent(norm), float) * slope
     dn = dz * a.get("scale", 1)
     dx = factor * (dn - spec.is_centred * mean(dn) - n * mean(dn * n))
-    terms = dict(x=dx, input_bias=dx, scale=dz * n, bias=dz, residual=dz)
+    whole = dx + norm.adds * np.asarray(stream_cotangent(norm), float)
+    terms = dict(x=whole, input_bias=dx, scale=dz * n, bias=dz, residual=dz)
     shared = lambda name: tuple(i for i, extent in enumerate(a[name].shape) if extent != x.shape[i])
     sums = {name: (terms[name].sum(shared(name), keepdims=True), np.abs(terms[name]).sum(shared(name))) for name in a}
     return y, sums
 
 
 def with_gradients(norm, arrays, algorithm=NORM):
+    def results(arrays):
+        given = norm.replace(adds=False), arrays, options.current()
+        return normalise_and_hand_on(*given) if norm.adds else (normalise(*given),)
+
     @jax.jit
-    def both(arrays, dy):
-        y, pull_back = jax.vjp(lambda arrays: normalise(norm, arrays, options.current()), arrays)
-        return y, pull_back(dy)[0]
+    def both(arrays, *cotangents):
+        (y, *_), pull_back = jax.vjp(results, arrays)
+        return y, pull_back(cotangents)[0]
 
     with jconv.options(algorithm=algorithm, interpret=not ON_GPU, tuning="heuristic"):
-        return both(arrays, cotangent(norm))
+        return both(arrays, cotangent(norm), *[stream_cotangent(norm)] * norm.adds)
 
 
 def random_tilings(seed):
@@ -134,6 +147,10 @@ class PlainTest(NormTestCase):
     def test_random_norms(self, seed):
         self.check_norm(random_norm(seed), "xla")
 
+    @parameterized.parameters(sample(range(10), 1))
+    def test_random_norms_that_add_the_streams_gradient(self, seed):
+        self.check_norm(random_residual_norm(seed), "xla")
+
 
 @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "needs a GPU, or the interpreter of JAX 0.11")
 class KernelTest(NormTestCase):
@@ -141,6 +158,11 @@ class KernelTest(NormTestCase):
     def test_random_norms(self, seed):
         with random_tilings(seed):
             self.check_norm(random_norm(seed))
+
+    @parameterized.parameters(range(30) if ON_GPU else range(2))
+    def test_random_norms_that_add_the_streams_gradient(self, seed):
+        with random_tilings(seed):
+            self.check_norm(random_residual_norm(seed))
 
     @parameterized.parameters(None, 4)
     def test_every_step_with_a_mean_far_above_the_spread(self, groups):
@@ -152,7 +174,8 @@ class KernelTest(NormTestCase):
         if not launch.has_fast_copies(Device.of()):
             self.skipTest("needs clusters and the copy engine")
         with with_tiling(tiling.Config(32, 4, 8, 2, 4, cluster, keeps)):
-            self.check_norm(norm_of((2, rows, 64), 8, EVERY_STEP, "silu", is_modulated=True), offset=30)
+            norm = norm_of((2, rows, 64), 8, EVERY_STEP, "silu", is_modulated=True)
+            self.check_norm(norm.replace(adds=cluster < 8), offset=30)
 
     @parameterized.product(groups=[None, 4], is_centred=[False, True])
     def test_the_backward_pass_passes_the_first_use_check(self, groups, is_centred):

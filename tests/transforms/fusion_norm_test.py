@@ -220,15 +220,37 @@ class PatternTest(FusionTestCase):
         ),
         ("checkpoint", lambda f: jax.grad(jax.checkpoint(lambda a: f(a).var()))),
         ("to_lax", jconv.to_lax),
+        ("to_lax of a gradient", lambda f: jconv.to_lax(jax.grad(lambda a: f(a).var()))),
+        ("a transposed gradient", lambda f: lambda a: jax.linear_transpose(jax.vjp(f, a)[1], a["x"])((a,))),
     )
     def test_under(self, transform):
-        f = unpacked(lambda x, g, b: jax.nn.silu(grouped(x) * g + b))
-        got, want = (jax.tree.leaves(jax.jit(transform(each))(operands())) for each in (jconv.accelerate(f), f))
-        assert_close(np.concatenate(got, None), np.concatenate(want, None), 2e-5)
+        alone = lambda x, g, b: jax.nn.silu(grouped(x) * g + b)
+        for f in map(unpacked, (alone, lambda x, g, b: x + 2 * alone(x, g, b))):
+            got, want = (jax.tree.leaves(jax.jit(transform(each))(operands())) for each in (jconv.accelerate(f), f))
+            assert_close(np.concatenate(got, None), np.concatenate(want, None), 2e-5)
+
+    @parameterized.named_parameters(
+        ("a residual block", lambda x, g: x + jnp.sin(standard(x) * g), [True]),
+        ("channels first", lambda x, g: x + jnp.sin(standard(x, 1) * g[:, None, None]), [True]),
+        ("two norms of it", lambda x, g: jnp.sin(standard(x) * g) + jnp.sin(grouped(x)), [False, True]),
+        ("an earlier reader", lambda x, g: jnp.cos(x) + jnp.sin(standard(x) * g), [False]),
+        ("a reader with no gradient", lambda x, g: jnp.sin(standard(x) * g) + lax.stop_gradient(x), [False]),
+    )
+    def test_its_backward_pass_adds_the_gradient_from_later_readers(self, f, adds):
+        f = unpacked(f)
+        gradient = jax.grad(lambda a: jconv.accelerate(f)(a).var())
+        found = [op.params.get("hands_on", False) for op in walk(gradient, operands()) if op.name == "jconv_norm_grads"]
+        self.assertEqual(found, adds)
+        self.assert_agree(jconv.accelerate(f), f, operands())
+
+    def test_what_it_hands_on_is_not_mapped_with_its_gain(self):
+        x, gains = operands()["x"], jnp.ones((2, C))
+        f = jconv.accelerate(lambda g: (standard(y := x + 1) * g, 2 * y))
+        np.testing.assert_array_equal(jax.vmap(f, out_axes=(0, None))(gains)[1], 2 * (x + 1))
 
     @parameterized.product(kind=[AxisType.Auto, AxisType.Explicit], name=["linen layer", "adaptive"])
     def test_each_device_takes_its_share_of_the_batch(self, kind, name):
-        f = unpacked(NORMS[name][0])
+        f = lambda a: jnp.sin(unpacked(NORMS[name][0])(a)) + a["x"]
         with under_a_mesh(kind):
             arrays = {k: jax.device_put(a, PartitionSpec(*["data"] * (a.ndim > 1))) for k, a in operands().items()}
             loss = lambda f: jax.jit(jax.value_and_grad(lambda a: (f(a) * a["r"]).sum()))

@@ -37,7 +37,8 @@ def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]
     dn, by_name = jax.vjp(norm.finished, n, {name: arrays[name] for name in norm.given})[1](arrays["dy"])
     dx = arrays["factor"] * (dn - n * spec.averaged(dn * n) - (spec.averaged(dn) if spec.is_centred else 0))
     shared = tuple(range(spec.is_modulated, spec.rank + 1))
-    by_name |= {"x": dx.astype(spec.in_dtype), "input_bias": dx.sum(shared, keepdims=True)}
+    whole = dx + arrays["dstream"].astype(dx.dtype) if norm.adds else dx
+    by_name |= {"x": whole.astype(spec.in_dtype), "input_bias": dx.sum(shared, keepdims=True)}
     return [by_name[name] for name in norm.given]
 
 

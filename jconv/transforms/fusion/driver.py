@@ -53,4 +53,5 @@ def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
                 misses.note(pattern.name, found, op)
             elif found:
                 graph.apply(found)
+    norm.hand_on(graph)
     return graph.program()

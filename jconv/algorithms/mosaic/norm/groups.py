@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm
 from jconv.algorithms.mosaic import activations
 from jconv.algorithms.mosaic.norm.slab import Cells, Slab, plus
 from jconv.algorithms.mosaic.norm.tiles import ROWS, Tiles
-from jconv.algorithms.mosaic.norm.tiling import Tiling, read_twice, streamed
+from jconv.algorithms.mosaic.norm.tiling import Tiling, keepable, streamed
 from jconv.norms import STATISTICS, VECTORS
 
 
@@ -27,7 +27,7 @@ def launch_options(tiling: Tiling, interpret: bool) -> dict[str, Any]:
     config, scratch = tiling.config, dict[str, Any]()
     if config.keeps:
         shape = tiling.turns, config.step_rows, config.channels
-        scratch["kept"] = {name: plgpu.SMEM(shape, tiling.norm.dtype(name)) for name in read_twice(tiling.norm)}
+        scratch["kept"] = {name: plgpu.SMEM(shape, tiling.norm.dtype(name)) for name in keepable(tiling.norm)}
         scratch["arrived"] = plgpu.Barrier(num_arrivals=len(scratch["kept"]), num_barriers=tiling.turns)
     if config.cluster > 1 and interpret:
         scratch["met"] = plgpu.ClusterBarrier(collective_axes=("lane",))
@@ -92,7 +92,7 @@ def _backward(slab: Slab, wait: Callable[[jax.Array], None]) -> None:
         centred, z = _along(line | cells)
         return {"centred": centred, "dbias": (dz := pull_back(z, cells["dy"])), "dscale": dz * centred}
 
-    shares = slab.sweep(terms, streamed(norm), sums=["dbias", "dscale"], begin=wait)
+    shares = slab.sweep(terms, streamed(norm.replace(adds=False)), sums=["dbias", "dscale"], begin=wait)
     shares["dscale"] *= factor
     means = _over_all_rows(slab, shares)
     slab.store_vectors(shares, slab.lane)
@@ -104,7 +104,7 @@ def _backward(slab: Slab, wait: Callable[[jax.Array], None]) -> None:
     def gradients(cells: Cells) -> Cells:
         found = terms(cells)
         dx = found["dbias"] * line["gain"] + plus(found["centred"] * slope, level, "level")
-        return {"dx": dx, "dinput_bias": dx, "dresidual": found["dbias"]}
+        return {"dx": plus(dx, cells, "dstream"), "dinput_bias": dx, "dresidual": found["dbias"]}
 
     sums = ["dinput_bias"] * ("input_bias" in norm.given)
     shares = slab.sweep(gradients, streamed(norm), writes=["dx", "dresidual"], sums=sums, reverse=True)

@@ -40,7 +40,7 @@ def body(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
         n = centred(plus(cells["x"], vectors, "input_bias"), cells["mean"]) * factor
         dn = scaled(dz := activation.pull_back(before_activation(n, cells), cells["dy"]))
         dx = factor * (centred(dn, averaged(dn)) - n * spread(averaged(dn * n)))
-        return {"dx": dx, "dinput_bias": dx, "dscale": dz * n, "dbias": dz, "dresidual": dz}
+        return {"dx": plus(dx, cells, "dstream"), "dinput_bias": dx, "dscale": dz * n, "dbias": dz, "dresidual": dz}
 
     sums = summed(norm)
     totals = slab.sweep(

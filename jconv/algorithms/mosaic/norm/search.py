@@ -8,7 +8,7 @@ from typing import Any
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import BOX_LIMIT, STRIDE_BYTES, THREADS
-from jconv.algorithms.mosaic.norm.tiling import LINE_BYTES, Config, Tiling, read_twice, shape_of, streamed
+from jconv.algorithms.mosaic.norm.tiling import LINE_BYTES, Config, Tiling, keepable, shape_of, streamed
 from jconv.algorithms.portable.common import cdiv
 from jconv.norms import VECTORS, Norm
 from jconv.squeezes import Squeeze
@@ -79,7 +79,7 @@ def _for_groups(tile: Tiling) -> Iterator[Config]:
             yield from _deepened(tile, _depth_in_flight(tile, blocks), blocks=blocks, cluster=cluster)
         depth = min(cdiv(_KEPT_STEP, config.elements * len(streamed(norm))), BOX_LIMIT // config.rows)
         for kept in _deepened(tile, depth, cluster=cluster, keeps=True) if arch.has_copy_engine and can_copy else ():
-            smem = Tiling(norm, kept, arch).block_elements * _bytes(norm, read_twice(norm)) + _OTHER_SMEM_BYTES
+            smem = Tiling(norm, kept, arch).block_elements * _bytes(norm, keepable(norm)) + _OTHER_SMEM_BYTES
             held = (dataclasses.replace(kept, blocks=n) for n in range(min(arch.core_smem_bytes // smem, 4), 0, -1))
             yield from itertools.islice((each for each in held if _fits(norm, each)), 1)
 

@@ -94,7 +94,7 @@ def shape_of(norm: Norm) -> tuple[int, int, int]:
 def streamed(norm: Norm) -> list[str]:
     """The full arrays that a kernel reads. A residual's gradient needs the residual only for an activation's slope."""
     has_residual = "residual" in norm.given and not (norm.is_backward and norm.activation is None)
-    return ["x", *["residual"] * has_residual, *["dy"] * norm.is_backward]
+    return ["x", *["residual"] * has_residual, *["dy", *["dstream"] * norm.adds] * norm.is_backward]
 
 
 def summed(norm: Norm) -> list[str]:
@@ -102,6 +102,6 @@ def summed(norm: Norm) -> list[str]:
     return [name for name in norm.results if name in SUMS or name.removeprefix("d") in VECTORS]
 
 
-def read_twice(norm: Norm) -> list[str]:
-    """Those that a group's sums are taken of."""
+def keepable(norm: Norm) -> list[str]:
+    """Those that a group's sums are taken of, and `dstream`, whose loads a short step could not hide."""
     return streamed(norm) if norm.is_backward else ["x"]

@@ -4,6 +4,7 @@ It is known by what it computes, in whichever order, dtypes and views: `polynomi
 for the views, and `recognition` judges the result.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import numpy as np
 from jconv.ir.program import Op, Value
 from jconv.norms import VECTORS, Norm, NormSpec
 from jconv.planning import options
-from jconv.primitives.norm import normalise
+from jconv.primitives.norm import normalise, normalise_and_hand_on
 from jconv.primitives.requests import why_no_kernel_for
 from jconv.transforms.fusion import card, epilogue, steps
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite, holds, is_split
@@ -27,6 +28,25 @@ from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
 _HALF = (np.dtype("float16"), np.dtype(jnp.bfloat16))
+
+
+@dataclasses.dataclass(eq=False)
+class _FusedNorm(Fused):
+    """Its first input is `x`, which `hand_on` may make its second output."""
+
+    can_hand_on: bool = dataclasses.field(kw_only=True)
+
+
+def hand_on(graph: Graph) -> None:
+    """Has each norm give its input anew to the ops after it, so that its backward pass adds their gradient to its own.
+
+    That value then has two makers, so no pattern may follow.
+    """
+    for op in graph.ops:
+        if isinstance(op, _FusedNorm) and op.can_hand_on:
+            x = op.inputs[0]
+            if x in graph.returned or any(graph.position(user) > graph.position(op) for user in graph.users[x]):
+                op.outputs.append(x)
 
 
 def may_start(op: Op) -> bool:
@@ -125,8 +145,9 @@ def _rewrite(reading: Reading, found: Normalised, root: Op) -> Rewrite | str:
         return "a cast inside it is meant to round"
     if not all(holds(dtype, graph.dtypes.stored(residual)) for residual in residuals):
         return f"its residual is finer than its result, in {dtype.name}"
+    is_as_it_lies = (x.aval.shape, found.x.index) == (axes.shape, indexing.of(axes.shape))
     if is_split(x) or is_split(y):
-        if (x.aval.shape, found.x.index) != (axes.shape, indexing.of(axes.shape)):
+        if not is_as_it_lies:
             return "it would reshape an array that is split over a mesh"
         if x.aval.sharding != y.aval.sharding or any(x.aval.sharding.spec.partitions[1:]):
             return "a mesh splits more than its batch, or splits its input and its result differently"
@@ -153,13 +174,17 @@ def _rewrite(reading: Reading, found: Normalised, root: Op) -> Rewrite | str:
         named["x"] = indexing.arranged(arrays[x], found.x.index, axes.shape)
         named.update(("residual", arrays[residual].reshape(axes.shape)) for residual in residuals)
         last = {name: jnp.moveaxis(array, axes.channel, -1) for name, array in named.items()}
-        result = jnp.moveaxis(normalise(norm, last, options.current()), -1, axes.channel)
-        return [result.reshape(y.aval.shape).astype(graph.dtypes.stored(y))]
+        hands_on, chosen = x in fused.outputs, options.current()
+        results = normalise_and_hand_on(norm, last, chosen) if hands_on else [normalise(norm, last, chosen)]
+        result, *handed = (jnp.moveaxis(each, -1, axes.channel) for each in results)
+        return [result.reshape(y.aval.shape).astype(graph.dtypes.stored(y)), *handed]
 
     small = {symbol.name for vector in vectors.values() for symbol in polynomials.symbols(vector)}
     in_order = [*reading.operands, *(adding.inputs if before else ())]
     inputs = list(dict.fromkeys([x, *filter(small.__contains__, in_order), *residuals]))
-    fused = Fused(root.eqn, inputs, root.parent, outputs=[y], compute=compute, unrounded=ops - {graph.producers[y]})
+    can_hand_on = is_as_it_lies and not why_no_kernel_for(norm.replace(adds=True), options.current())
+    fields: dict[str, Any] = dict(compute=compute, unrounded=ops - {graph.producers[y]}, can_hand_on=can_hand_on)
+    fused = _FusedNorm(root.eqn, inputs, root.parent, outputs=[y], **fields)
     return Rewrite(fused, ops, ops)
 
 
