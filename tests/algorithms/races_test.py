@@ -98,7 +98,7 @@ class RacesTest(ConvTestCase):
             jax.block_until_ready(norms.with_gradients(norm, norms.operands(norm)))
         self.assertEmpty(reports)
 
-    @parameterized.parameters(False, *sample([True], 0))
+    @parameterized.parameters([False, *sample([True], 0)])
     def test_a_cluster_of_a_group_norm(self, dropped):
         norm = norms.norm_of((1, 128, 32), 4, norms.EVERY_STEP, "silu")
         patches = {"barrier_wait": lambda _: None, "barrier_arrive": lambda _: None} if dropped else {}
