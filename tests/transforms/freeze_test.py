@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import unittest
 import weakref
 from unittest import mock
 
@@ -19,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jconv
 import precision
 from benchmarks import models
+from jconv import compat
 from jconv.ir.program import Program
 from jconv.testing import assert_close
 from jconv.transforms.freeze import pipeline
@@ -203,6 +205,18 @@ class ScaleTest(Case):
         f = lambda x: ((jax.nn.relu6(h := x @ w) @ w) * jnp.sqrt(9.0) + h) @ w
         self.assertNotIn("mul", names(self.frozen(f, x, 3e-3, precision.autocast), x))
 
+    @parameterized.parameters((False, 2), (True, 3))
+    def test_two_normed_layers_that_are_summed_share_one_bias(self, is_read_again, adds):
+        x, (v, w), (a, b, c, d) = normal(0, 2, 5, 8), normal(1, 2, 1, 8, 4), jnp.asarray(normal(2, 4, 4))
+
+        def f(x):
+            skip = jconv.conv(x, w) * jnp.tanh(c) + d
+            return jax.nn.relu(jconv.conv(x, v) * jnp.tanh(a) + b + skip), [skip] * is_read_again
+
+        frozen = jconv.freeze(precision.autocast(f, dtype="bfloat16"), x)
+        jax.tree.map(lambda got, want: assert_close(got, want, 1e-2), frozen(x), f(x))
+        self.assertEqual(names(frozen, x).count("add"), adds)
+
     def test_a_small_weight_that_meets_a_large_input_keeps_its_digits(self):
         w, x = np.float32([[1.1e-4, 1.1e-4], [1.1, 1.1]]), jnp.array([[1e4, 0], [2e4, 1]])
         self.frozen(lambda x: (x @ w) * jnp.sqrt(1e-8), x, 1e-3, precision.autocast)
@@ -250,6 +264,15 @@ class PreparationTest(Case):
         f = lambda x: jconv.conv(x, w, groups=4, algorithm="fft")
         grad = lambda f: jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))(x)
         assert_close(grad(jconv.freeze(precision.autocast(f), x)), grad(f), 2e-3)
+
+    @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "interpreting kernels needs JAX 0.11")
+    def test_a_prepared_layer_keeps_its_steps_in_its_kernel(self):
+        w, bias, x = normal(1, 3, 8, 16).astype("float16"), normal(2, 16), normal(0, 2, 20, 8).astype("float16")
+        f = lambda x: jax.nn.relu(jconv.conv(x, w, algorithm="pallas_windows") + bias).astype(x.dtype)
+        with jconv.options(interpret=not ON_GPU):
+            frozen = jconv.freeze(f, x)
+            assert_close(frozen(x), np.maximum(jconv.testing.conv(x, w) + bias, 0), 1e-3)
+        self.assertContainsSubset(["jconv_fused", "platform_index"], names(frozen, x))
 
     def test_band_matrices_are_built_once(self):
         if not ON_GPU:

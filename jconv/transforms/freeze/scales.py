@@ -44,6 +44,14 @@ class _Fold(NamedTuple):
     steps: list[Step]
     x_bound: float | None  # The largest input, if the scaled product must be shown not to overflow.
 
+    @property
+    def result(self) -> Value:
+        return self.steps[-1].result
+
+    @property
+    def shifts(self) -> bool:
+        return any(step.kind == "shift" for step in self.steps)
+
 
 class ScaleFolder(ConstantReader):
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
@@ -58,12 +66,31 @@ def _folded(program: Program, constants: Constants) -> Program:
         return program
     values = [value for fold in folds for value in (fold.w, *steps.operands_of(fold.steps))]
     results = constants.compute(values, lambda arrays: [_weights(fold, dict(zip(values, arrays))) for fold in folds])
+    made = [(fold, w, bias) for fold, (w, bias, is_accurate) in zip(folds, results) if jax.device_get(is_accurate)]
+    biases = _merged(graph, {fold.result: (fold, bias) for fold, _, bias in made if fold.shifts})
     replaced: dict[Op, list[Op]] = {}
-    for fold, (w, bias, is_accurate) in zip(folds, results):
-        if jax.device_get(is_accurate):
-            replaced.update((op, []) for op in steps.ops_of(fold.steps))
-            replaced[fold.product.op] = [_with_weights(fold, Value(jax.typeof(w), w), bias)]
+    for fold, w, _ in made:
+        replaced.update((op, []) for op in steps.ops_of(fold.steps))
+        replaced[fold.product.op] = [_with_weights(fold, Value(jax.typeof(w), w), biases.get(fold.result))]
     return Program(program.inputs, [new for op in program.ops for new in replaced.get(op, [op])], program.outputs)
+
+
+def _merged(graph: Graph, shifted: dict[Value, tuple[_Fold, jax.Array]]) -> dict[Value, np.ndarray]:
+    """The biases. Where two half products are summed, the first takes both, so that the second can be its residual.
+
+    The products were rounded to half, which costs any sum with them far more than adding the biases in float32 does.
+    """
+    biases = {value: jax.device_get(bias) for value, (_, bias) in shifted.items()}
+    for op in graph.ops:
+        if op.name == "add" and len({*op.inputs} & {*shifted}) == 2:
+            (first, _), (second, _) = map(shifted.__getitem__, op.inputs)
+            kinds = {(f.product.y_axis, f.product.op.outputs[0].aval, f.result.aval) for f in (first, second)}
+            (_, product, result), *others = kinds
+            is_private = all(graph.only_feeds(value, frozenset([op])) for value in op.inputs)
+            is_widened = product.shape == result.shape and product.dtype.itemsize < result.dtype.itemsize
+            if is_private and is_widened and not others:
+                biases[first.result] = biases[first.result] + biases.pop(second.result)
+    return biases
 
 
 def _products(op: Op) -> list[_Product]:
@@ -152,16 +179,16 @@ def _keeps_digits(w: jax.Array, scale: jax.Array, others: Sequence[int], limits:
     return jnp.all(keeps | (factor == 0))
 
 
-def _with_weights(fold: _Fold, w: Value, bias: jax.Array) -> Fused:
+def _with_weights(fold: _Fold, w: Value, bias: np.ndarray | None) -> Fused:
     """The product with new weights, and then the bias, as one op in place of it and its steps."""
-    (op, index, _, y_axis, _), result = fold.product, fold.steps[-1].result.aval
+    (op, index, _, y_axis, _), result = fold.product, fold.result.aval
     inputs = [w if i == index else value for i, value in enumerate(op.inputs)]
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         (y,) = op.bind([arrays[value] for value in inputs])
         y = y.astype(jnp.promote_types(y.dtype, result.dtype))
-        if any(step.kind == "shift" for step in fold.steps):
+        if bias is not None:
             y += jnp.expand_dims(bias.astype(y.dtype), [i for i in range(y.ndim) if i != y_axis])
         return [y.astype(result.dtype).reshape(result.shape)]
 
-    return Fused(op.eqn, inputs, op.parent, outputs=[fold.steps[-1].result], compute=compute)
+    return Fused(op.eqn, inputs, op.parent, outputs=[fold.result], compute=compute)
