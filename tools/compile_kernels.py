@@ -146,6 +146,7 @@ SAMPLES = {
         Sample(
             "patches, filter gradient", _grads(jconv.conv, 1), (64, 56, 56, 96), (2, 2), stride=2, kernels=2, dense=192
         ),
+        Sample("thin", _grads(jconv.conv, 1), (64, 56, 56, 3), (3, 3), stride=2, kernels=2, dense=32),
     ],
     "pallas_windows": [
         Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 64), (3, 3), kernels=3, dense=64),

@@ -164,6 +164,39 @@ class ResultsTest(ProductTestCase):
         with random_tilings(seed) if seed % 4 else contextlib.nullcontext():
             self.check_fused(case, names, has_nan=seed % 5 == 0, **steps)
 
+    @parameterized.parameters(
+        sample(
+            [
+                Case((9, 56, 57, 3) if ON_GPU else (2, 9, 8, 3), (3, 3), 32, stride=2, padding=1, flip=True),
+                Case((2, 8, 13, 3), (4, 4), 24, stride=4, layout="NCHW"),
+                Case((3, 40, 1), (7,), 8, dilation=3, padding=((9, -2),)),
+                Case((1, 5, 4, 6, 2), (2, 3, 2), 16, stride=(1, 2, 3), padding="SAME", layout="NCDHW"),
+            ],
+            4 * ON_GPU or 1,
+        )
+    )
+    def test_thin_layers(self, case):
+        case = case.replace(dtype="float16")
+        (x, w), keywords = case.operands(), case.keywords
+        x.flat[-1] = np.nan
+        y, want = jconv.conv(x, w, **keywords, algorithm=POINTWISE), testing.conv(x, w, **keywords)
+        np.testing.assert_array_equal(np.isnan(y), np.isnan(want))
+        self.assert_close(jnp.nan_to_num(y), np.nan_to_num(want))
+        x, dy = np.nan_to_num(x), random(y.shape, case.dtype, seed=2)
+        dw = jconv.conv_filter_grad(x, dy, w.shape, **keywords, algorithm=POINTWISE)
+        self.assert_close(dw, testing.conv_filter_grad(x, dy, w.shape, **keywords))
+
+    def test_a_thin_layer_before_a_batch_norm(self):
+        case = Case((9, 56, 57, 3) if ON_GPU else (2, 9, 8, 3), (3, 3), 16, stride=2, padding=1, dtype="float16")
+        x, w = case.operands()
+        of_w = lambda layer, x: lambda arrays: layer(arrays | {"x": x})
+        got = with_gradients(of_w(in_kernels(case, moments=True), x), case, {"w": w})
+        wide = of_w(in_float32(case, by_xla, moments=True), x.astype("float32"))
+        want = with_gradients(wide, case, {"w": w.astype("float32")})
+        for name in "y", "squares", "dw":
+            self.assert_close(got[name], want[name], name, RTOL[case.dtype])
+        self.assertEqual(self.taken, [True, True])
+
     def test_a_join_between_two_batch_norms(self):
         case = layer((13, 56, 57, 144) if ON_GPU else (3, 11, 13, 24), 24)
         self.check_fused(case, [*NORM, "input_residual"], input_activation="relu6", moments=True, gives_input=True)

@@ -235,6 +235,7 @@ class PlanningTest(parameterized.TestCase):
         (Case((128, 28, 28, 192), (3, 3), 192, 8, stride=2, padding=1), [WINDOWS] * 3),
         (Case((2, 32, 32, 32, 64), (3, 3, 3), 64, padding=1), [WINDOWS] * 3),
         (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), ["xla"] * 3),
+        (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), ["xla", "xla", "pallas_pointwise"]),
         (Case((128, 28, 28, 128), (1, 1), 128), ["matmul"] * 3),
     )
     def test_what_an_h100_runs_unasked(self, case, algorithms):

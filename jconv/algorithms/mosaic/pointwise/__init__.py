@@ -31,7 +31,12 @@ def is_small(work: Work, arch: Arch) -> bool:
 def _priority(problem: Problem) -> int:
     """cuBLAS is as fast as can be on a bare layer, so all the gain is in the passes that the steps would take."""
     work, spec, arch = problem.work, problem.spec, Arch.of(problem.device)
-    if not spec.is_pointwise or not work.is_fused or why_not(problem):
+    if why_not(problem):
+        return 0
+    if patches.is_thin(spec):  # Overlapping windows repay their copy only in training, whose filter gradient reads it.
+        pays = "dx" not in work.results and (patches.are_apart(spec) or bool({"sum", "dw"} & {*work.results}))
+        return 2 * (pays and not is_small(patches.flattened(work), arch))
+    if not spec.is_pointwise or not work.is_fused:
         return 0
     if (work.activation and "y" not in work.results) or is_small(work, arch):
         return 0
@@ -78,7 +83,7 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     elif config.product and config.product.is_joint:
         joint = Product(work, problem.out_dtype, launch.arch_for(problem), config.product)
         shares = CONSUMERS * joint.lanes * joint.counts[2] * math.prod(joint.joint_shape)
-    of_x = (spec.layout.x != last.x or not spec.is_pointwise) + (
+    of_x = (spec.layout.x != last.x or not spec.is_pointwise or patches.is_thin(spec)) + (
         writes and work.has_prologue and "h" not in work.operands
     )
     of_y = (spec.layout.y != last.y) + (writes and tiling.has_steps(work, "dy"))

@@ -90,7 +90,7 @@ def run_blocks(
         auto_barriers=False,
         kernel_name=f"{family}_product",
     )
-    return given | {name: given[name].sum(0)[: tiling.shape[2]] for name in names.totals}
+    return given | dict(zip(names.totals, launch.added([given[name][:, : tiling.shape[2]] for name in names.totals])))
 
 
 def buffers(tiling: Product, interpret: bool) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -59,7 +58,7 @@ def _sums(tiling: Tiling, shares: jax.Array) -> dict[str, jax.Array]:
     sums: dict[str, jax.Array] = {}
     for names in filter(None, (task.totals[:2], task.totals[2:])):  # XLA reduces two slices in one launch, not three.
         rows = [shares[:, task.row_of(name)] for name in names]
-        totals = lax.reduce(rows, [np.float32(0)] * len(rows), lambda a, b: list(map(lax.add, a, b)), [0])
+        totals = launch.added(rows)
         sums |= {name: total[:: spec.multiplier // task.multiplier(name)] for name, total in zip(names, totals)}
     if task.filter_grad:
         sums["dw"] = shares[:, : math.prod(spec.taps)].sum(0).reshape(spec.w_shape)

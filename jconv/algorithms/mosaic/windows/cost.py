@@ -67,8 +67,12 @@ def filter_grad_us(tiling: FilterGrad) -> float:
 def library_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
     """With the copies that XLA makes for it: of a 3-D layer's arrays, and to pad one side more than the other."""
     x, y = (spec.compute_dtype.itemsize * math.prod(shape) for shape in (spec.x_shape, spec.y_shape))
+    read = x * math.prod(min(taps / stride, 1) for taps, stride in zip(spec.taps, spec.stride))
     products = spec.multiply_adds / (PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
-    us = max(_LIBRARY_PRODUCT[pass_name] * products, _LIBRARY_MOVED * (x + y) / arch.bytes_per_us)
+    us = max(
+        _LIBRARY_PRODUCT[pass_name] * products,
+        _LIBRARY_MOVED * ((x if pass_name == "input_grad" else read) + y) / arch.bytes_per_us,
+    )
     has_a_kernel = spec.groups == 1 or (spec.in_channels == spec.out_channels and spec.multiplier in _LIBRARY_GROUPS)
     us += _LIBRARY_START_US if has_a_kernel else _LIBRARY_START_US * spec.groups + us
     is_lopsided = any(low != high for low, high in spec.padding)
