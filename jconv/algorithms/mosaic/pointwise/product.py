@@ -6,12 +6,14 @@ next. `warpgroups` has the body.
 """
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jconv.algorithms.mosaic import launch
@@ -54,17 +56,23 @@ def run_blocks(
     config, names, tiles = tiling.config, tiling.arrays, tiling.counts[2]
     width, shares = tiles * config.columns, CONSUMERS * tiling.lanes
     operands: dict[str, Any] = {name: arrays[name] for name in (*names.lefts, *names.tiles, *tiling.tables)}
-    operands |= {"before": {}, "after": {}}
-    for name in filter(CHANNELS_OF.get, arrays):
-        is_before = tiling.is_forward == (CHANNELS_OF[name] == "x")
-        operands["before" if is_before else "after"][name] = panels.padded(arrays[name], depth if is_before else width)
+    is_before = {name: tiling.is_forward == (CHANNELS_OF[name] == "x") for name in arrays if name in CHANNELS_OF}
+    lengths = {name: depth if before else width for name, before in is_before.items()}
+    short = {name: length for name, length in lengths.items() if len(arrays[name]) < length}
+    operands |= {name: arrays[name] for name in lengths if name not in short}
+    if short:  # XLA would pad each in a launch of its own.
+        operands["padded"] = jnp.concatenate([panels.padded(arrays[name], length) for name, length in short.items()])
     results = {name: jax.ShapeDtypeStruct(shape, tiling.dtype(name)) for name, shape in shapes.items()}
     results |= {name: jax.ShapeDtypeStruct((shares, width), jnp.float32) for name in names.totals}
     if config.is_joint:
         results["dw"] = jax.ShapeDtypeStruct((shares, tiles, *tiling.joint_accumulator), jnp.float32)
 
     def body(inputs: dict[str, Ref], outputs: dict[str, Ref], smem: Ref, barriers: Ref) -> None:
-        block = tiling, *panels.divided(lax.axis_index("block"), tiles), inputs | outputs, smem, barriers, interpret
+        gmem, starts = inputs | outputs, itertools.accumulate(short.values(), initial=0)
+        gmem |= {name: gmem["padded"].at[pl.ds(start, short[name])] for name, start in zip(short, starts)}
+        gmem["before"] = {name: gmem[name] for name in lengths if is_before[name]}
+        gmem["after"] = {name: gmem[name] for name in lengths if not is_before[name]}
+        block = tiling, *panels.divided(lax.axis_index("block"), tiles), gmem, smem, barriers, interpret
         index = lax.axis_index("warpgroup")
 
         def produce() -> None:
