@@ -1,4 +1,4 @@
-"""Fits a kernel's cost model to the times that `benchmarks.tilings` or `benchmarks.pointwise` measured.
+"""Fits a kernel's cost model to the times that `benchmarks.tilings`, `pointwise` or `windows` measured.
 
     python -m benchmarks.fit_costs tilings.jsonl [more.jsonl ...]
 
@@ -17,7 +17,7 @@ import numpy as np
 from absl import app
 from scipy import optimize
 
-from benchmarks import pointwise
+from benchmarks import pointwise, windows
 from benchmarks.catalog import Layer
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import cost as pointwise_cost
@@ -26,6 +26,8 @@ from jconv.algorithms.mosaic.pointwise.tiling import FilterGradConfig, ProductCo
 from jconv.algorithms.mosaic.rows import cost as rows_cost
 from jconv.algorithms.mosaic.rows.task import Task
 from jconv.algorithms.mosaic.rows.tiling import Config, Tiling
+from jconv.algorithms.mosaic.windows import cost as windows_cost
+from jconv.algorithms.mosaic.windows import tiling as windows_tiling
 from jconv.layout import Layout
 from jconv.spec import PASSES, ConvSpec
 from jconv.work import Work
@@ -73,10 +75,21 @@ def _of_products(row: dict[str, Any]) -> Measurement:
     return Measurement(work, model, pointwise_cost.H100, row["us"])
 
 
+def _of_windows(row: dict[str, Any]) -> Measurement:
+    problem = windows.Row(tuple(row["x"]), *map(row.get, windows.Row._fields[1:])).problem()
+    fields = row["config"]["product"]
+    config = windows_tiling.ProductConfig(**fields | {"box": tuple(fields["box"])})
+    tiling = windows_tiling.Product(windows_tiling.of_product(problem.work), problem.out_dtype, Arch(), config)
+    (us,) = (us for name, us in row["kernels"].items() if name.startswith("windows_product"))
+    return Measurement(problem.work, functools.partial(windows_cost.kernel_us, tiling), windows_cost.HOPPER, us)
+
+
 def read(path: pathlib.Path) -> list[Measurement]:
     rows = map(json.loads, path.read_text().splitlines())
     sound = [row for row in rows if row["config"] and row["error"] <= _MOST_DISAGREEMENT]
-    return [(_of_rows if "layer" in row else _of_products)(row) for row in sound]
+    readers = {"layer": _of_rows, "side": _of_products, "groups": _of_windows}
+    wanted = (row for row in sound if "groups" not in row or row["config"]["product"])
+    return [reader(row) for row in wanted for field, reader in readers.items() if field in row]
 
 
 def expected_us(measurements: Sequence[Measurement], constants: Constants) -> np.ndarray:

@@ -191,6 +191,8 @@ class Work:
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
         h = self.prologue(arrays)
+        if "h" in self.results:  # Or XLA would write it in float32 too, for the next residual sum.
+            h = jax.lax.optimization_barrier(h)
         bare = convolve({"x": h, "w": arrays["w"]})["y"]
         u = bare.astype(wide) + self.spread(arrays["bias"], "y") if "bias" in arrays else bare.astype(wide)
         z = u * self.spread(arrays["gain"], "y") if "gain" in arrays else u

@@ -26,12 +26,13 @@ from jconv.algorithms.mosaic.windows.tiling import (
     ProductConfig,
     folded_size,
     has_phases,
+    of_product,
 )
 from jconv.algorithms.portable import nonfinite, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
 from jconv.quantized_work import result_dtype
-from jconv.work import BESIDE_X, PROLOGUE, ROLE_OF, Arrays, Work
+from jconv.work import ROLE_OF, Arrays, Work
 
 _TUNING_CANDIDATES = 8
 _SUMS_AGAIN = 3  # The runs of `_exactly`.
@@ -112,7 +113,7 @@ def configs(problem: Problem) -> list[Config]:
         return [Config(None, each) for each in grads[:_TUNING_CANDIDATES]]
     if grads and xla.why_not(problem.passes[-1]) is None:
         grads.insert(_wins_filter_grad(problem), None)
-    products = search.products(_of_product(work), _written(problem), arch, bool(grads) and work.has_prologue)
+    products = search.products(of_product(work), _written(problem), arch, bool(grads) and work.has_prologue)
     first, *others = grads[:2] or [None]
     found = [Config(products[0], first), *(Config(products[0], each) for each in others)]
     return [*found, *(Config(each, first) for each in products[1:])][:_TUNING_CANDIDATES]
@@ -200,20 +201,11 @@ def _wins_filter_grad(problem: Problem) -> bool:
 
 
 def _tiled(problem: Problem, config: ProductConfig) -> Product:
-    return Product(_of_product(problem.work), _written(problem), launch.arch_for(problem), config)
+    return Product(of_product(problem.work), _written(problem), launch.arch_for(problem), config)
 
 
 def _written(problem: Problem) -> np.dtype:
     return result_dtype(problem.work, problem.out_dtype)
-
-
-def _of_product(work: Work) -> Work:
-    """The product kernel's share: all but the filter gradient, and the steps on its left operand."""
-    without = lambda names, *dropped: tuple(name for name in names if name not in dropped)
-    if "y" in work.results:
-        return work.replace(operands=without(work.operands, *PROLOGUE, *BESIDE_X), input_activation=None)
-    operands = without(work.operands, "gate", "y", "dsum", "dsquares")
-    return work.replace(operands=operands, results=without(work.results, "dw", "dbias"), activation=None)
 
 
 def _has_dz(work: Work) -> bool:

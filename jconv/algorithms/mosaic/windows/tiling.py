@@ -22,11 +22,20 @@ from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FILTER_GRAD_BLOC
 from jconv.algorithms.portable.common import cdiv
 from jconv.quantized_work import QuantizedWork
 from jconv.spec import ConvSpec
-from jconv.work import Work
+from jconv.work import BESIDE_X, PROLOGUE, Work
 
 _ROWS_OF_A_SWIZZLE = 8
 _LEAST_SWIZZLE = 32  # In bytes.
 _MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
+
+
+def of_product(work: Work) -> Work:
+    """The product kernel's share: all but the filter gradient, and the steps on its left operand."""
+    without = lambda names, *dropped: tuple(name for name in names if name not in dropped)
+    if "y" in work.results:
+        return work.replace(operands=without(work.operands, *PROLOGUE, *BESIDE_X), input_activation=None)
+    operands = without(work.operands, "gate", "y", "dsum", "dsquares")
+    return work.replace(operands=operands, results=without(work.results, "dw", "dbias"), activation=None)
 
 
 def as_forward(work: Work) -> ConvSpec:
