@@ -3,7 +3,6 @@
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jconv.algorithms.protocol import Problem, Traits
@@ -43,9 +42,7 @@ def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]
 
 
 def _sums(squeeze: Squeeze, arrays: Arrays) -> list[jax.Array]:
-    """In one reduction, which XLA cannot split into several passes."""
+    """XLA takes them in two passes. Given one reduction of all three, it would write their terms out first."""
     if squeeze.is_backward:  # Or XLA would keep the forward pass's terms.
         arrays = {**arrays, **lax.optimization_barrier({name: arrays[name] for name in ("scale", "dy")})}
-    terms = squeeze.terms(arrays)
-    sums = lax.reduce(terms, [jnp.float32(0)] * len(terms), lambda a, b: list(map(lax.add, a, b)), squeeze.positions)
-    return [jnp.expand_dims(each, squeeze.positions) for each in sums]
+    return [term.sum(squeeze.positions, keepdims=True) for term in squeeze.terms(arrays)]
