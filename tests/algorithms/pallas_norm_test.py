@@ -177,6 +177,10 @@ class KernelTest(NormTestCase):
             norm = norm_of((2, rows, 64), 8, EVERY_STEP, "silu", is_modulated=True)
             self.check_norm(norm.replace(adds=cluster < 8), offset=30)
 
+    def test_a_block_with_more_groups_than_a_tile_has_rows(self):
+        with with_tiling(tiling.Config(64, 4, 16, 2, 4)):
+            self.check_norm(norm_of((1, 20, 64), 16))
+
     @parameterized.product(groups=[None, 4], is_centred=[False, True])
     def test_the_backward_pass_passes_the_first_use_check(self, groups, is_centred):
         """That draws any `mean`, which a norm that is not centred must ignore."""
@@ -219,6 +223,25 @@ class KernelTest(NormTestCase):
         norm = norm_of((256, 1001))
         with self.assertRaisesRegex(jconv.UnsupportedError, "no tile suits 256 rows of 1001 channels"):
             with_gradients(norm, operands(norm))
+
+
+class TilingTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ((64, 16, 16, 512), (64, 4, 1), (64, 4, 1)),
+        ((64, 32, 32, 256), (32, 4, 1), (32, 4, 2)),
+        ((64, 64, 64, 128), (64, 4, 8), (32, 4, 8)),
+        ((32, 64, 64, 384), (48, 2, 8), (48, 2, 8)),
+        ((8, 256, 256, 128), (32, 4, 8), (16, 4, 8)),
+    )
+    def test_the_first_guess_for_groups_is_what_was_fastest_on_an_h100(self, shape, *fastest):
+        norm = norm_of(shape, 32, activation="silu")
+        firsts = (search.ranked(norm.replace(is_backward=each), Arch())[0] for each in (False, True))
+        self.assertEqual(tuple((each.channels, each.vector, each.cluster) for each in firsts), fastest)
+
+    @parameterized.parameters((32, 4, 8, 1), (72, 2, 4, 1), (24, 4, 4, 1), (48, 4, 4, 3))
+    def test_a_config_that_does_not_suit_is_refused(self, *fields):
+        with self.assertRaisesRegex(ValueError, "does not tile"):
+            tiling.Tiling(norm_of((2, 70, 96), 8), tiling.Config(*fields, blocks=4), Arch())
 
 
 @pytest.mark.every_jax

@@ -23,8 +23,11 @@ _OTHER_SMEM_BYTES = 4096  # Of a block: for its sums across warps, its barriers,
 _MOST_DEPTH = 16
 _SQUEEZE_DEPTH, _SQUEEZE_BLOCKS = 8, 5  # A squeeze takes about 100 registers, so that as many blocks fit.
 _FEW_ELEMENTS = 12  # With more in a thread, a backward pass loses more to its registers than it would to a barrier.
-_KEPT_STEP = 32  # A thread's elements in a step from shared memory: enough to hide their arithmetic's latency.
+_FEW_GROUPED = 8  # With more, a group norm loses more to its registers than it would to shorter vectors.
+_KEPT_STEP = 32  # A thread's elements of an array in a step from shared memory: enough to hide their latency.
+_POOLING_ROUNDS = 2  # Each pools one group for each row of a tile.
 _BUSY = 3  # With this many blocks on a multiprocessor, some load while others compute.
+_FILLING = 1.9  # Blocks for each multiprocessor, beyond which a forward pass gains more from wide runs.
 _BRIEF_ELEMENTS = 2**13  # A block with fewer would spend most of its time on starting and on its sums.
 
 
@@ -60,7 +63,7 @@ def _tiles(norm: Norm) -> Iterator[Config]:
     slabs = [n for n in range(width, channels + 1, width) if channels % n == 0]
     for slab, vector, threads in itertools.product(slabs, _VECTORS, (2**n for n in range(8))):
         tile = Config(slab, vector, threads, 1, 1)
-        can_pool = width == 1 or slab // width <= tile.rows  # A tile's rows serve to pool channels into groups.
+        can_pool = width == 1 or slab // width <= _POOLING_ROUNDS * tile.rows
         if slab % (vector * threads) == 0 and tile.rows <= rows and can_pool and _fits(norm, tile):
             yield tile
 
@@ -77,7 +80,7 @@ def _for_groups(tile: Tiling) -> Iterator[Config]:
     for cluster in _CLUSTERS if arch.has_copy_engine else (1,):  # The two came together.
         for blocks in 4, 2:
             yield from _deepened(tile, _depth_in_flight(tile, blocks), blocks=blocks, cluster=cluster)
-        depth = min(cdiv(_KEPT_STEP, config.elements * len(streamed(norm))), BOX_LIMIT // config.rows)
+        depth = min(cdiv(_KEPT_STEP, config.elements), BOX_LIMIT // config.rows)
         for kept in _deepened(tile, depth, cluster=cluster, keeps=True) if arch.has_copy_engine and can_copy else ():
             smem = Tiling(norm, kept, arch).block_elements * _bytes(norm, keepable(norm)) + _OTHER_SMEM_BYTES
             held = (dataclasses.replace(kept, blocks=n) for n in range(min(arch.core_smem_bytes // smem, 4), 0, -1))
@@ -122,14 +125,22 @@ def _cost_of_positions(tiling: Tiling) -> tuple[float, ...]:
 
 
 def _cost_of_groups(tiling: Tiling) -> tuple[float, ...]:
-    """Fill the card; read each array once; then wide runs, few registers, and small clusters."""
-    config, blocks = tiling.config, tiling.slabs * tiling.lanes
-    idleness = max(min(_BUSY * tiling.arch.cores / blocks, tiling.block_elements / _BRIEF_ELEMENTS), 1)
+    """Fill the card; read each array once; then wide runs and few registers; then small clusters.
+
+    A forward pass that needs a cluster at all gains more from whole lines than from a small one.
+    """
+    config, blocks, is_backward = tiling.config, tiling.slabs * tiling.lanes, tiling.norm.is_backward
+    wanted = (_BUSY if is_backward else _FILLING) * tiling.arch.cores
+    idleness = max(min(wanted / blocks, tiling.block_elements / _BRIEF_ELEMENTS), 1)
     overlap = min(config.blocks, _BUSY) if config.keeps else 1.5
-    is_narrow = config.threads * config.vector * _least_bytes(tiling.norm) < 2 * _SECTOR_BYTES
-    length = max(tiling.block_elements, 2 * _BRIEF_ELEMENTS)
-    first = not streams_well(tiling), idleness, -overlap, is_narrow, -config.vector, config.elements
-    return *first, length, config.cluster, -config.blocks, -config.channels
+    run = min(config.threads * config.vector * _least_bytes(tiling.norm), LINE_BYTES)
+    enough = min(overlap, 2) if is_backward else overlap  # There, a third block is worth less than wide runs.
+    first = not streams_well(tiling), idleness, -enough, run < 2 * _SECTOR_BYTES, -overlap
+    registers = config.vector == 1, config.elements > _FEW_GROUPED, -config.vector, config.elements
+    if not config.keeps:  # The fewer its rows, the more of them a block finds in the cache again.
+        return *first, *registers, max(tiling.block_elements, 2 * _BRIEF_ELEMENTS), config.cluster, -config.blocks
+    clusters = config.cluster > 1, config.cluster if is_backward else -run, config.cluster
+    return *first, *registers, *clusters, -run, config.channels
 
 
 def _cost_of_squeeze(tiling: Tiling) -> tuple[float, ...]:

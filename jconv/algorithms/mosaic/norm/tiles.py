@@ -67,13 +67,17 @@ class Tiles:
         return tile.sum(axis) * (1 / self.shape[axis])  # A division takes ten instructions and a branch.
 
     def pooled(self, vector: jax.Array, width: int) -> jax.Array:
-        """For each channel, the mean of its run of `width`. Row `i` of a tile sums run `i`."""
+        """For each channel, the mean of its run of `width`. In a round, each row of a tile sums one run."""
         if width == 1:
             return vector
-        from_start = self.iota(COLUMNS) - width * self.iota(ROWS)
-        is_own = (from_start >= 0) & (from_start < width)
-        by_run = masked(is_own, self.spread(vector, ROWS)).sum(COLUMNS)
-        return masked(is_own, self.spread(by_run, COLUMNS)).sum(ROWS) * (1 / width)
+
+        def sums_from(left: int) -> jax.Array:
+            from_start = self.iota(COLUMNS) - width * self.iota(ROWS) - left
+            is_own = (from_start >= 0) & (from_start < width)
+            return masked(is_own, self.spread(masked(is_own, self.spread(vector, ROWS)).sum(COLUMNS), COLUMNS))
+
+        lefts = range(0, self.config.channels, width * self.config.rows)
+        return functools.reduce(jnp.add, map(sums_from, lefts)).sum(ROWS) * (1 / width)
 
     def _layout_without(self, axis: int | None) -> Any:
         return self.layout if axis is None else self.layout.reduce(axis)

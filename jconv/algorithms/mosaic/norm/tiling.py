@@ -43,6 +43,13 @@ class Tiling:
     config: Config
     arch: Arch
 
+    def __post_init__(self) -> None:
+        config, (_, rows, channels) = self.config, self.shape
+        width = 1 if isinstance(self.norm, Squeeze) else channels // (self.norm.spec.groups or 1)
+        has_whole_runs = config.channels % math.lcm(width, config.vector * config.threads) == 0
+        if channels % config.channels or not has_whole_runs or config.step_rows > rows:
+            raise ValueError(f"{config} does not tile {self.norm.spec.brief}")
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return shape_of(self.norm)
