@@ -219,6 +219,14 @@ class ResultsTest(pointwise.ProductTestCase):
         self.assertTrue(all(same(first, run(arrays)) for _ in range(2000)))
 
 
+def planned(case, **options):
+    """The three passes in float16, on an H100."""
+    w = (*case.taps, case.x[-1] // case.groups, case.out)
+    with jconv.options(target="sm_90", **options):
+        plan = jconv.plan(*(jax.ShapeDtypeStruct(shape, "float16") for shape in (case.x, w)), **case.keywords)
+    return plan.forward, plan.input_grad, plan.filter_grad
+
+
 class PlanningTest(parameterized.TestCase):
     @parameterized.parameters(
         (Case((1, 8, 8, 16), (3, 3), 16), "not float32"),
@@ -237,12 +245,19 @@ class PlanningTest(parameterized.TestCase):
         (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), ["xla"] * 3),
         (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), ["xla", "xla", "pallas_pointwise"]),
         (Case((128, 28, 28, 128), (1, 1), 128), ["matmul"] * 3),
+        (Case((8, 64, 64, 64), (3, 3), 64, dilation=10**6, padding="SAME"), ["xla"] * 3),
     )
     def test_what_an_h100_runs_unasked(self, case, algorithms):
-        w = (*case.taps, case.x[-1] // case.groups, case.out)
-        with jconv.options(target="sm_90"):
-            plan = jconv.plan(*(jax.ShapeDtypeStruct(shape, "float16") for shape in (case.x, w)), **case.keywords)
-        self.assertEqual([each.algorithm for each in (plan.forward, plan.input_grad, plan.filter_grad)], algorithms)
+        self.assertEqual([each.algorithm for each in planned(case)], algorithms)
+
+    @parameterized.parameters(
+        (Case((128, 28, 28, 128), (3, 3), 128, padding=1), WINDOWS),
+        (Case((16, 3199, 512), (3,), 512, stride=2), WINDOWS),
+        (Case((128, 224, 224, 3), (16, 16), 768, stride=16), "matmul"),
+        (Case((16, 64000, 1), (1024,), 1026, stride=256), "matmul"),
+    )
+    def test_deterministic_gradients_go_to_matmul_where_tiles_would_be_mostly_zeros(self, case, algorithm):
+        self.assertEqual([each.algorithm for each in planned(case, deterministic=True)[1:]], [algorithm] * 2)
 
     def test_it_wants_an_epilogue_but_leaves_a_prologue_to_the_layer_before(self):
         with jconv.options(target="sm_90"):

@@ -65,6 +65,10 @@ def gathered(run: F) -> F:
     return cast(F, gathering)
 
 
+def drops_taps(spec: ConvSpec) -> bool:
+    return _compact(spec)[0].taps != spec.taps
+
+
 def _compact(spec: ConvSpec) -> tuple[ConvSpec, dict[int, _Line]]:
     """The compact layer, and its axes that differ."""
     given = map(_Line, spec.size, spec.taps, spec.stride, spec.dilation, (low for low, _ in spec.padding))

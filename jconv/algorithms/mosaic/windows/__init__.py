@@ -28,7 +28,7 @@ from jconv.algorithms.mosaic.windows.tiling import (
     has_phases,
     of_product,
 )
-from jconv.algorithms.portable import nonfinite, xla
+from jconv.algorithms.portable import compact, nonfinite, xla
 from jconv.algorithms.protocol import Problem, Traits
 from jconv.layout import Layout
 from jconv.quantized_work import result_dtype
@@ -53,6 +53,8 @@ def _priority(problem: Problem) -> int:
     work, spec, arch = problem.work, problem.spec, Arch.of(problem.device)
     if not spec.is_dense or why_not(problem):
         return 0
+    if compact.drops_taps(spec):  # It would multiply those that meet only padding, too.
+        return 0
     if spec.is_integer:
         return 1
     if work.passes == ("forward",) and work.has_prologue and "sum" not in work.results:
@@ -62,11 +64,12 @@ def _priority(problem: Problem) -> int:
         if not (is_small and work.is_fused and work.results == ("y",)):
             return 0
     last, best = _channels_last(problem), configs(problem)[0]
+    if best.filter_grad and not _wins_filter_grad(last):
+        return 0
     if not best.product:
-        return int(_wins_filter_grad(last))
+        return 1
     tiling = _tiled(last, best.product)
-    theirs = cost.library_us(last.spec, problem.pass_name, arch) + cost.epilogue_us(tiling)
-    return int(xla.why_not(problem.passes[0]) is not None or cost.product_us(tiling) < _BENEFIT * theirs)
+    return int(cost.product_us(tiling) < _BENEFIT * (_rival_us(last.passes[0], arch) + cost.epilogue_us(tiling)))
 
 
 TRAITS = Traits(
@@ -197,7 +200,13 @@ def _exactly(bare: Callable[[jax.Array, jax.Array], jax.Array], a: jax.Array, b:
 def _wins_filter_grad(problem: Problem) -> bool:
     spec, arch = problem.spec, launch.arch_for(problem)
     ours = cost.filter_grad_us(FilterGrad(spec, arch, search.filter_grads(spec, arch)[0]))
-    return problem.interpret or problem.deterministic or ours < _BENEFIT * cost.library_us(spec, "filter_grad", arch)
+    return problem.interpret or ours < _BENEFIT * _rival_us(problem.passes[-1], arch)
+
+
+def _rival_us(problem: Problem, arch: Arch) -> float:
+    """Of one pass on cuDNN, or on `matmul` where that is ruled out."""
+    spec, name = problem.spec, problem.pass_name
+    return cost.library_us(spec, name, arch) + (cost.patches_us(spec, name, arch) if xla.why_not(problem) else 0)
 
 
 def _tiled(problem: Problem, config: ProductConfig) -> Product:

@@ -23,6 +23,7 @@ _CHECK_US = 4.5  # To find that a result is finite.
 _LIBRARY_PRODUCT = {"forward": 1.4, "input_grad": 1.4, "filter_grad": 1.75}  # Over the tensor cores' own time.
 _LIBRARY_START_US = {"forward": 6, "input_grad": 6, "filter_grad": 12}
 _LIBRARY_MOVED = 1.5
+_PATCHES = 2  # A guess, over a plain copy's time.
 _LIBRARY_GROUPS = (4, 8, 16, 32)  # Widths that it has a kernel for. It runs any other group by group.
 
 
@@ -101,6 +102,13 @@ def library_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
     us += _LIBRARY_START_US[pass_name] if has_a_kernel else _LIBRARY_START_US[pass_name] * spec.groups + us
     is_lopsided = any(low != high for low, high in spec.padding)
     return us + _copy_us((x + y) * (spec.rank == 3), arch) + _copy_us(x * is_lopsided, arch)
+
+
+def patches_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
+    """What `matmul` takes beyond its product, to write every window and read it. A gradient's windows are sums."""
+    dtype = spec.sum_dtype if pass_name == "input_grad" else spec.compute_dtype
+    values = spec.batch * math.prod(spec.out_size) * math.prod(spec.taps) * spec.in_channels
+    return _PATCHES * _copy_us(dtype.itemsize * values, arch)
 
 
 def epilogue_us(tiling: Product) -> float:
