@@ -25,8 +25,8 @@ def to_lax(f: tracing.F) -> tracing.F:
     """`f` with one lax convolution for each of jconv's, and its fused steps written out. No dtype changes.
 
     It is for exporters such as jax2onnx, and for `checkify` and `jet`. What only steers XLA is left out too:
-    checkpoints, barriers, and `reduce_precision` to a dtype's own format, which becomes a cast. Make it the
-    outermost wrapper, directly under the tool.
+    checkpoints, barriers, and `reduce_precision` to a dtype's own format, which becomes a cast. Integer
+    convolutions become matrix products. Make it the outermost wrapper, directly under the tool.
 
     Examples:
       >>> layer = jconv.to_lax(lambda x, w: jconv.conv(x, w, groups=4))
@@ -45,12 +45,16 @@ def to_lax(f: tracing.F) -> tracing.F:
     return wrapper  # type: ignore[return-value]
 
 
-def _pass(name: Pass, _: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def _pass(name: Pass, interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     spec, out_dtype, (result,) = op.params["spec"], op.params["out_dtype"], op.outputs
     if spec.is_empty:
         return [jnp.zeros(result.aval.shape, out_dtype)]
-    if spec.is_integer and name != "forward":  # JAX cannot transpose an integer convolution.
-        return [matmul.run(Problem.of(name, spec, out_dtype, Device("cpu")), common.Config(), *args)]
+    # JAX cannot transpose an integer convolution, nor a GPU run one.
+    if spec.is_integer and (name != "forward" or not common.why_not_symbolic(spec)):
+        wide = spec.replace(compute_dtype=spec.sum_dtype)  # Else int8 would be held in bfloat16, which few tools take.
+        run = functools.partial(matmul.run, Problem.of(name, wide, out_dtype, Device("cpu")), common.Config())
+        operands = [jnp.asarray(arg, spec.compute_dtype).astype(spec.sum_dtype) for arg in args]
+        return interpreter.run(Program.from_jaxpr(jax.make_jaxpr(run)(*operands)), operands)
     dtype = spec.compute_dtype if out_dtype == spec.compute_dtype and not spec.is_integer else spec.sum_dtype
     a, b = (jnp.asarray(arg, spec.compute_dtype).astype(dtype) for arg in args)
     return [xla.convolve(name, spec, a, b).astype(out_dtype)]

@@ -85,6 +85,8 @@ class ToLaxTest(FusionTestCase):
     def test_integers_stay_exact(self):
         x, w = cases.Case((1, 5, 4), (2,), 4, dtype="int8").operands()
         np.testing.assert_array_equal(jconv.to_lax(jconv.conv)(x, w), testing.conv(x, w))
+        program = str(jax.make_jaxpr(jconv.to_lax(jconv.conv))(x, w))
+        self.assertNotRegex(program, "conv_general_dilated|barrier|f16|f32")
         dx = jconv.to_lax(lambda: jconv.conv_input_grad(x[:, 1:], w, x.shape))()
         np.testing.assert_array_equal(dx, testing.conv_input_grad(x[:, 1:], w, x.shape))
 
