@@ -12,6 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import Quantized, compat, testing
+from jconv.ir import tracing
 from jconv.planning.plans import Plan
 from jconv.planning.tuning import profiler
 from jconv.reports import sites
@@ -184,6 +185,21 @@ class TransformsTest(parameterized.TestCase):
     def test_it_gives_the_same_bits_under(self, transform):
         got, want = (transform(f)(self.x.values, self.residual) for f in (self.ours, self.exact))
         np.testing.assert_array_equal(bits(got), bits(want))
+
+    @pytest.mark.long
+    @parameterized.parameters((WINDOWS, SMALL), (ROWS, depthwise((2, 9, 9, 32), (3, 3), padding="SAME")))
+    def test_a_frozen_layer_launches_only_its_kernel(self, kernel, case):
+        fixed = dict(dtype="int8", out_dtype="int8", residual=None, zero_point=-128, scales=1)
+        operands = random_operands(case, 0, **fixed, bias=np.arange(case.out, dtype="int32"))
+        x = operands.pop("x")
+        conv = functools.partial(jconv.quantized_conv, **operands, **case.keywords)
+        layer = lambda name, values: conv(Quantized(values, *x[1:]), algorithm=name).values
+        with jconv.options(interpret=not ON_GPU):
+            frozen = jconv.freeze(functools.partial(layer, kernel), x.values)
+        choice = next(op for op in tracing.trace(frozen, [x.values]).program.walk() if op.name == "cond")
+        launched = {op.name for op in choice.bodies[0].program.ops if op.outputs[0].aval.size < x.values.size}
+        self.assertEmpty(launched)
+        np.testing.assert_array_equal(frozen(x.values), layer("matmul", x.values))
 
     def test_explain_lists_the_steps(self):
         (site,) = sites.of_call(self.ours, (self.x.values, self.residual))[1]

@@ -28,6 +28,11 @@ class Constants:
     def of_call(cls, program: Program, args: Sequence[Any]) -> "Constants":
         return cls(program, {value: arg for value, arg in zip(program.inputs, args) if is_concrete(arg)})
 
+    def remainder(self) -> tuple[list[Op], list[Value]]:
+        """The ops that must run on each call, and what they need to have been computed."""
+        ops, frontier = _split(self._program, self.values)
+        return ops, [value for value in frontier if value.constant is None and value not in self._program.inputs]
+
     def compute(self, values: Sequence[Value], then: Callable[[list[Any]], Any] = list) -> Any:
         """`then(arrays of values)`, run now, as one compiled program."""
         ops, sources = needed(self._program.ops, values, self._given)
@@ -35,8 +40,7 @@ class Constants:
         passed = [value for value in sources if value.aval.shape or value.constant is None]
         fresh = {value: Value(value.aval) for value in passed}
         program = substituted(Program(passed, ops, list(values)), fresh)
-        with ahead_of_time():
-            return jax.jit(lambda args: then(Interpreter().run(program, args)))([self._given[v] for v in passed])
+        return _run_once(lambda args: then(Interpreter().run(program, args)), [self._given[v] for v in passed])
 
 
 class ConstantReader(Interpreter):
@@ -58,9 +62,8 @@ class ConstantReader(Interpreter):
 class Precomputer(ConstantReader):
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
         constants = Constants.of_call(program, args)
-        ops, frontier = _split(program, constants.values)
-        made = [value for value in frontier if value.constant is None and value not in program.inputs]
-        computed = {value: Value(value.aval, array) for value, array in zip(made, constants.compute(made))}
+        ops, made = constants.remainder()
+        computed = {value: Value(value.aval, a) for value, a in zip(made, constants.compute(made) if made else ())}
         return super().run(substituted(Program(program.inputs, ops, program.outputs), computed), args)
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
@@ -70,8 +73,15 @@ class Precomputer(ConstantReader):
 @contextlib.contextmanager
 def ahead_of_time() -> Iterator[None]:
     """Computes at once, unseen by JAX's debugging modes: a mask of infinities, or a fold that fails, is no result."""
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+    # `ensure_compile_time_eval` would reach into a jitted function, and compile each op of known operands on its own.
+    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         yield
+
+
+def _run_once(f: Callable[..., Any], *args: Any) -> Any:
+    """On a GPU, tuning would be most of the time."""
+    with ahead_of_time():
+        return jax.jit(f, compiler_options={"xla_gpu_autotune_level": 0})(*args)
 
 
 def is_concrete(array: Any) -> bool:
@@ -118,8 +128,7 @@ def _hoisted(op: Op, args: Sequence[Any]) -> tuple[Op, list[Any]]:
         return op, list(args)
     step = Program([*fixed, *stacks], needed(body.ops, frontier, [*fixed, *stacks])[0], frontier)
     over_steps = lambda fixed, stacks: lax.map(lambda slices: Interpreter().run(step, [*fixed, *slices]), stacks)
-    with ahead_of_time():
-        results = jax.jit(over_steps)(list(fixed.values()), list(stacks.values()))
+    results = _run_once(over_steps, list(fixed.values()), list(stacks.values()))
     operands = [arg for value, arg in zip(body.inputs, args) if value not in stacks] + results
     rest = Program([value for value in body.inputs if value not in stacks] + frontier, ops, body.outputs)
     return dataclasses.replace(op, bodies=(Body(rest, range(len(operands))),)), operands

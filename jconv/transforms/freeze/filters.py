@@ -1,6 +1,7 @@
 """Builds the spectra, bands and tiles of constant filters in the program, where they can be computed once."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from jax import lax
 from jconv import primitives
 from jconv.algorithms import Device
 from jconv.errors import UnsupportedError
+from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program, Value
 from jconv.planning.tuning import checker, tuner
 from jconv.primitives.requests import requests
-from jconv.transforms.freeze.constants import ConstantReader, Constants
+from jconv.transforms.freeze.constants import ConstantReader, Constants, needed
 
 _LAYERS = (primitives.forward_p, primitives.input_grad_p, primitives.fused_p, primitives.quantized_p)
 
@@ -43,12 +45,24 @@ class FilterPreparer(ConstantReader):
             plan = checker.trusted_plan(request)
         except UnsupportedError:  # It may be meant for export to another platform. If not, lowering will say so.
             return op.bind(args)
-        if not plan.kernels[0].traits.prepares_filter:
+        if not plan.kernels[0].traits.prepares_filter and op.eqn.primitive is not primitives.quantized_p:
             return op.bind(args)
         layer = lambda *arrays: op.bind(arrays)[0]
-        here = lambda *arrays: plan.run(*arrays)[0].astype(op.outputs[0].dtype)
-        y = lax.platform_dependent(*map(lax.stop_gradient, args), default=layer, **{device.platform: here})
+        planned = lambda *arrays: plan.run(*arrays)[0].astype(op.outputs[0].dtype)
+        arrays = list(map(lax.stop_gradient, args))
+        here = _after_preparing(planned, arrays, [value in self._constant for value in op.inputs])
+        y = lax.platform_dependent(*arrays, default=layer, **{device.platform: here})
         return [_with_derivative_of(layer, y, *args)]
+
+
+def _after_preparing(f: Callable[..., jax.Array], args: Sequence[Any], fixed: Sequence[bool]) -> Callable[..., Any]:
+    """The rest of `f`, once its constant part has been traced here. In a branch, that would be compiled on its own."""
+    program = Program.from_jaxpr(jax.make_jaxpr(f)(*args))
+    given = dict(itertools.compress(zip(program.inputs, args), fixed))
+    ops, made = Constants(program, given).remainder()
+    prepared = Interpreter().run(Program(list(given), needed(program.ops, made, given)[0], made), list(given.values()))
+    rest = Program([*program.inputs, *made], ops, program.outputs)
+    return lambda *arrays: Interpreter().run(rest, [*arrays, *prepared])[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

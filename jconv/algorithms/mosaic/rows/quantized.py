@@ -15,8 +15,8 @@ from jconv.work import Arrays
 
 
 def vectors(arrays: Arrays) -> Arrays:
-    """Each with a number for each channel."""
-    return {n: jnp.broadcast_to(a, arrays["scale"].shape) for n, a in quantized_steps.prepared(arrays).items()}
+    """Each with a number for each channel. `freeze` would leave a broadcast to be launched on every call."""
+    return {n: jnp.tile(a, arrays["scale"].size // a.size) for n, a in quantized_steps.prepared(arrays).items()}
 
 
 @dataclasses.dataclass(frozen=True)
