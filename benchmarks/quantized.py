@@ -1,8 +1,8 @@
 """Times int8 layers beside the same layers in float16, on an NVIDIA GPU: `python -m benchmarks.quantized`.
 
-Each is frozen, and has a bias and an activation. The int8 one has zero points and a scale for each output channel, and
-quantizes its result. That is first compared with the exact path's, in which XLA takes the steps. Times are of all the
-forward pass's kernels, on a cold cache, in microseconds.
+Each is frozen, and has a bias and an activation. The int8 one is as `quantize_model` makes it: it has zero points, an
+int32 bias and a scale for each output channel, and quantizes its result. That is first compared with the exact path's,
+in which XLA takes the steps. Times are of all the forward pass's kernels, on a cold cache, in microseconds.
 """
 
 import functools
@@ -56,22 +56,23 @@ def prepare(layer: Layer) -> Callable[[], tuple[int, timing.Timing, timing.Timin
     rng, shapes = np.random.default_rng(0), [layer.x, *[(*layer.x[:3], layer.w[3])] * layer.has_residual]
     w, *arrays = (rng.integers(-128, 128, shape, np.int8) for shape in (layer.w, *shapes))
     w_scale = rng.uniform(0.5, 1, layer.w[3]) / 64 / math.sqrt(math.prod(layer.w[:3]))
-    bias = rng.standard_normal(layer.w[3], np.float32)
-    keywords: dict[str, Any] = dict(bias=bias, padding="SAME", groups=layer.groups, activation=layer.activation)
+    bias_steps = (rng.standard_normal(layer.w[3]) / (_X_SCALE * w_scale)).astype(np.int32)
+    bias = (bias_steps * _X_SCALE * w_scale).astype(np.float32)
+    keywords: dict[str, Any] = dict(padding="SAME", groups=layer.groups, activation=layer.activation)
     quantized = lambda values: None if values is None else jconv.Quantized(values, _X_SCALE, _ZERO_POINT)
 
     def int8(x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
         after: dict[str, Any] = dict(residual=quantized(residual), out_scale=_OUT_SCALE, out_zero_point=_ZERO_POINT)
-        return jconv.quantized_conv(quantized(x), jconv.Quantized(w, w_scale), **keywords, **after).values
+        return jconv.quantized_conv(quantized(x), jconv.Quantized(w, w_scale), bias_steps, **keywords, **after).values
 
     real_w, halves = (w * w_scale).astype(np.float16), [quantized(a).dequantize(np.float16) for a in arrays]
-    half = lambda x, residual=None: jconv.fused_conv(x, real_w, residual=residual, **keywords)
+    half = lambda x, residual=None: jconv.fused_conv(x, real_w, bias, residual=residual, **keywords)
     runs = [_frozen(int8, arrays), _frozen(half, halves)]
     steps, floats = (np.asarray(f(*inputs[0])) for f, inputs in runs)
     with jconv.options(target="portable"):
         wrong = int((steps != np.asarray(jax.jit(functools.partial(int8))(*arrays))).sum())
     x, *residual = (np.asarray(array[-1:]) for array in halves)
-    want = testing.fused_conv(x, w * w_scale, residual=sum(residual), **keywords)
+    want = testing.fused_conv(x, w * w_scale, bias, residual=sum(residual), **keywords)
     np.testing.assert_allclose(steps[-1:], np.clip(want / _OUT_SCALE + _ZERO_POINT, -128, 127), atol=0.51)
     testing.assert_close(floats[-1:], want, 2e-3)
     return lambda: (wrong, timing.kernel_time(*runs[0]), timing.kernel_time(*runs[1]))

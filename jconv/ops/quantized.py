@@ -144,8 +144,10 @@ class QuantizedLayer:
     def _steps(self, call: ConvCall, role: Role, scale: Any, bias: "_Bias | None") -> Steps:
         dtype = None if self.out_dtype is None else arguments.dtype("out_dtype", self.out_dtype)
         is_float = dtype is not None and not arguments.is_integer(dtype)
-        # Where the bias is in the sums, its rest adds zero, and gives its gradients unrounded.
-        rest = bias and jnp.where(bias.apart, bias.rest, bias.rest - lax.stop_gradient(bias.rest))
+        rest = None
+        if bias and bias.apart is not False:
+            # Where the bias is in the sums, its rest adds zero, and gives its gradients unrounded.
+            rest = jnp.where(bias.apart, bias.rest, bias.rest - lax.stop_gradient(bias.rest))
         residual = None if self.residual is None else _checked_residual(self.residual, call.shape(role))
         before = scale, bias and bias.steps, rest, residual, self.activation
         if self.out_scale is None:

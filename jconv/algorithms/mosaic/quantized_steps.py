@@ -5,6 +5,7 @@ run that, and computes what it means.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,8 @@ mul.rn.sat.f32 q, $1, $3; neg.f32 r, q; fma.rn.f32 r, r, $2, $1; fma.rn.sat.f32 
 # The assembler makes one instruction of these.
 _PAIR = """{ .reg .s32 a, b;
 cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.u32 $0, a; }"""
+# A dot product picks a byte, extends its sign and adds, in one instruction for three.
+_BYTE = "{ .reg .b32 a; cvt.u32.u16 a, $1; dp4a.s32.s32 $0, a, %d, $2; }"
 
 
 def prepared(arrays: Arrays) -> dict[str, jax.Array]:
@@ -58,7 +61,7 @@ class QuantizedSteps:
         real = self.product(converted() if may_wrap is None else lax.cond(may_wrap, converted, plain), scale)
         real = real + read("bias_rest") if "bias_rest" in given else real
         if "residual_scale" in given:
-            steps = read("residual").astype(jnp.int32) - read("residual_zero_point")
+            steps = self.centred(read("residual"), read("residual_zero_point"))
             real += self.product(steps.astype(jnp.float32), read("residual_scale"))
         elif "residual" in given:
             real += read("residual").astype(jnp.float32)
@@ -73,6 +76,19 @@ class QuantizedSteps:
         else:
             steps = self.fraction(lax.min(real, np.float32(6)) if self.work.activation == "relu6" else real) * _SPAN
         return self.saturated(steps + _ROUNDER + self.read("shift"))
+
+    def centred(self, values: jax.Array, zero_point: jax.Array) -> jax.Array:
+        """`values - zero_point` in int32."""
+        if self.interpret or values.dtype != jnp.int8:
+            return values.astype(jnp.int32) - zero_point
+
+        def widened(register: Any, addends: Any) -> Any:
+            (pair,) = _lanes(vector.bitcast(ir.VectorType.get([1], ir.IntegerType.get_signless(16)), register))
+            one = lambda i, addend: llvm.inline_asm(addend.type, [pair, addend], _BYTE % 256**i, "=r,h,r")
+            return _joined(list(itertools.starmap(one, enumerate(_lanes(addends)))))
+
+        addends = plgpu.layout_cast(jnp.broadcast_to(-zero_point, values.shape), self.layout)
+        return self.by_register(widened, jnp.int32, values, addends)
 
     def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return settled(a * b) if self.interpret else self.each("mul.rn.f32 $0, $1, $2;", a, b)
