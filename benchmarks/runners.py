@@ -39,7 +39,7 @@ def _jax(network: Network, mode: str) -> Runner:
     if mode == "jconv":
         forward = jconv.freeze(precision.autocast(forward), x)
     elif mode == "jconv_int8":
-        forward = precision.quantize_model(forward, [x[:_CALIBRATED]])
+        forward = precision.quantize_model(forward, [x[:_CALIBRATED]], example=x)
     with jax.default_matmul_precision("highest" if mode == "reference" else None):
         compiled = jax.jit(forward, compiler_options=backends.COMPILER_OPTIONS.get(mode)).lower(x).compile()
     return Runner(lambda: compiled(x), jax.block_until_ready, np.asarray, backends.jax_platform(), compiled)

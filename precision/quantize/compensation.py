@@ -17,6 +17,7 @@ from precision.quantize.int8 import Plan
 from precision.quantize.network import Network
 
 _BLOCK = 512  # Channels that make up for each other. The time for each weight grows with it.
+_RUN = 64  # Channels for each call of BLAS, whose threads wait long for each other on a busy machine.
 _DAMPING = 0.1  # Ten times the paper's, since a few batches show the correlations only roughly.
 
 
@@ -60,7 +61,10 @@ def _rounded(steps: np.ndarray, rows: np.ndarray) -> np.ndarray:
     factor = np.linalg.cholesky((covariance + np.diag(_DAMPING * variances))[::-1, ::-1])[::-1, ::-1]
     undoes = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
     integers, errors = np.empty_like(steps), np.empty(steps.shape, np.float32)
-    for i, channel in enumerate(order):
-        integers[channel] = np.rint(steps[channel] + undoes[i, :i] @ errors[:i]).clip(-127, 127)
-        errors[i] = steps[channel] - integers[channel]
+    for start in range(0, len(order), _RUN):
+        channels = order[start : start + _RUN]
+        aims = steps[channels] + undoes[start : start + _RUN, :start] @ errors[:start]
+        for i, (channel, aim) in enumerate(zip(channels, aims), start):
+            integers[channel] = np.rint(aim + np.einsum("i,ij", undoes[i, start:i], errors[start:i])).clip(-127, 127)
+            errors[i] = steps[channel] - integers[channel]
     return integers

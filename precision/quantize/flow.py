@@ -1,6 +1,6 @@
 """Decides which arrays stay in int8 between layers: those that only int8 layers read, as they are or moved about."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jconv.ir import spellings
@@ -79,6 +79,20 @@ def held(graph: Graph, layers: Iterable[Layer], codings: Mapping[Read, Coding | 
     return found
 
 
+def stranded(graph: Graph, layers: Collection[Layer]) -> list[Layer]:
+    """The depthwise layers that would read or write floats. int8 speeds them up only by saving conversions."""
+    in_int8 = _at_most_held(graph, layers)
+    return [each for each in layers if each.spec.is_depthwise and not {each.x.value, each.result} <= in_int8.keys()]
+
+
+def _at_most_held(graph: Graph, layers: Collection[Layer]) -> dict[Value, Coding]:
+    return held(graph, layers, dict.fromkeys(_reads(layers), Coding(None, None)))
+
+
+def _reads(layers: Iterable[Layer]) -> list[Read]:
+    return [read for layer in layers for read in (layer.x, layer.residual) if read]
+
+
 class Group(NamedTuple):
     """Reads that must share a grid, because int8 values pass between them unchanged."""
 
@@ -86,18 +100,15 @@ class Group(NamedTuple):
     keeps_channels: bool  # Whether the grid can have a scale for each.
 
 
-def groups(graph: Graph, layers: Iterable[Layer]) -> list[Group]:
+def groups(graph: Graph, layers: Collection[Layer]) -> list[Group]:
     """Every input of `layers`, and each residual that can reach its layer in int8."""
-    layers = list(layers)
-    reads = [read for layer in layers for read in (layer.x, layer.residual) if read]
-    in_int8 = held(graph, layers, dict.fromkeys(reads, Coding(None, None)))
-    joined = {value: {value} for value in in_int8}
+    joined = {value: {value} for value in _at_most_held(graph, layers)}
     for op in graph.ops:
         if op.name in MOVES and any(value in joined for value in moved(op)):
             merged = set[Value]().union(*(joined.get(value, ()) for value in (*moved(op), *op.outputs)))
             joined.update(dict.fromkeys(merged, merged))
     found: dict[Hashable, list[Read]] = {}
-    for read in reads:
+    for read in _reads(layers):
         if read.value in joined:
             found.setdefault(frozenset(joined[read.value]), []).append(read)
         elif read.role == "x":

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jconv.ir import spellings
 from jconv.ir.program import Op, Value
 from jconv.layout import Layout, Role
+from jconv.quantized_work import EXACT_ACTIVATIONS
 from jconv.spec import ConvSpec
 from jconv.transforms.fusion import affine, steps
 from jconv.transforms.fusion.graph import Graph, fits_float32
@@ -20,18 +22,25 @@ from jconv.transforms.fusion.steps import Channels, Step
 
 _FEWEST_CHANNELS = 16  # Tensor cores are fed rows of 16 bytes. Any other input would be padded, and gain nothing.
 _FEWEST_IN_A_GROUP = 4
+_MOST_DEPTHWISE_TAPS = 5  # Along an axis. Larger filters of halves may run on the tensor cores.
 
 
-def why_not_int8(spec: ConvSpec) -> str | None:
-    """The one rule for which layers int8 tensor cores would not speed up."""
+def why_not_int8(spec: ConvSpec, activation: str | None) -> str | None:
+    """Which layers int8 would not speed up. A depthwise one depends on its neighbours as well."""
     if spec.in_channels < _FEWEST_CHANNELS:
         return f"under {_FEWEST_CHANNELS} input channels"
     if spec.in_channels % _FEWEST_CHANNELS:
         return f"its input channels are no multiple of {_FEWEST_CHANNELS}"
     if spec.out_channels < _FEWEST_CHANNELS:
         return f"under {_FEWEST_CHANNELS} output channels"
-    if spec.in_channels // spec.groups < _FEWEST_IN_A_GROUP:
-        return "depthwise" if spec.is_depthwise else f"under {_FEWEST_IN_A_GROUP} channels in a group"
+    if spec.is_depthwise:
+        is_plain = spec.multiplier == 1 and spec.rank <= 2 and max(spec.dilation) == 1 and max(spec.stride) <= 2
+        if not is_plain or max(spec.taps) > _MOST_DEPTHWISE_TAPS:
+            return "depthwise"
+    elif spec.in_channels // spec.groups < _FEWEST_IN_A_GROUP:
+        return f"under {_FEWEST_IN_A_GROUP} channels in a group"
+    if activation not in (None, *EXACT_ACTIVATIONS):
+        return "its activation would take a pass of its own"
     return None
 
 
@@ -129,12 +138,11 @@ def find(graph: Graph, products: Collection[Op], weights: Collection[Value]) -> 
         layer = _bare(graph, op, weights)
         if isinstance(layer, str):
             yield layer
-        elif reason := why_not_int8(layer.spec):
-            yield reason
-        else:
-            run = tuple(_epilogue(graph, layer, weights, taken))
-            taken.update(steps.ops_of(run))
-            yield dataclasses.replace(layer, steps=run)
+            continue
+        layer = dataclasses.replace(layer, steps=tuple(_epilogue(graph, layer, weights, taken)))
+        if not (reason := why_not_int8(layer.spec, layer.activation)):
+            taken.update(steps.ops_of(layer.steps))
+        yield reason or layer
 
 
 def _bare(graph: Graph, op: Op, weights: Collection[Value]) -> Layer | str:
@@ -210,6 +218,14 @@ def _epilogue(graph: Graph, layer: Layer, weights: Collection[Value], taken: set
             step, has_a_residual = step._replace(kind="residual", operand=other), True
         elif has_a_residual and (step.kind == "scale" or step.name == "rsub"):
             return
-        yield step
         if step.kind == "activation":
+            yield step._replace(name=_as_a_relu(graph, step) or step.name)
             return
+        yield step
+
+
+def _as_a_relu(graph: Graph, step: Step) -> str | None:
+    """`maximum(x, 0)` and `clip(x, 0, 6)` differ from the ReLUs only in a slope, which inference has no use for."""
+    number = lambda value: spellings.scalar(value, graph.producers)
+    bounds = {(op.name, *{*map(number, op.inputs)} - {None}) for op in step.ops if number(op.outputs[0]) is None}
+    return "relu" if bounds == {("max", 0)} else "relu6" if bounds == {("max", 0), ("min", 6)} else None

@@ -16,7 +16,7 @@ from jconv.transforms.fusion import steps
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph
 from jconv.transforms.products import PRODUCTS
 from jconv.transforms.unfuse import unfused
-from precision.quantize import layers
+from precision.quantize import flow, layers
 from precision.quantize.layers import Layer
 
 
@@ -41,6 +41,8 @@ class Network:
         self.weights = Constants(self.program, fixed).values
         self.products = [op for op in self.program.walk() if _is_a_float_product(op) and not self._is_fixed(op)]
         found = dict(enumerate(layers.find(self.graph, self.products, self.weights)))
+        while stranded := flow.stranded(self.graph, [each for each in found.values() if isinstance(each, Layer)]):
+            found |= {number: "depthwise, beside floats" for number, each in found.items() if each in stranded}
         self.layers = {number: layer for number, layer in found.items() if isinstance(layer, Layer)}
         self.reasons = {number: reason for number, reason in found.items() if isinstance(reason, str)}
 

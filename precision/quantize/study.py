@@ -54,13 +54,18 @@ class Study:
         self._built: dict[frozenset[int], tuple[Callable[[Any], Any], float]] = {}
         self._own_error = functools.cache(self._error_of_one)
 
+    def frozen(self, plan: Plan, example: Any) -> Callable[[Any], Any]:
+        return jconv.freeze(autocast(_Quantized(self._f, plan, self._network.outline), self.policy), example)
+
+    def error(self, frozen: Callable[[Any], Any]) -> float:
+        """On the batches."""
+        outputs = (filter(calls.is_array, jax.tree.leaves(frozen(batch))) for batch in self._batches)
+        return measuring.output_error(map(list, outputs), self._references)
+
     def build(self, plan: Plan) -> tuple[Callable[[Any], Any], float]:
-        """The frozen function, and its error on the batches."""
+        """The function frozen for the first batch, and its error."""
         if (key := frozenset(plan)) not in self._built:
-            quantized = _Quantized(self._f, plan, self._network.outline)
-            frozen = jconv.freeze(autocast(quantized, self.policy), self._batches[0])
-            outputs = (filter(calls.is_array, jax.tree.leaves(frozen(batch))) for batch in self._batches)
-            self._built[key] = frozen, measuring.output_error(map(list, outputs), self._references)
+            self._built[key] = (frozen := self.frozen(plan, self._batches[0])), self.error(frozen)
         return self._built[key]
 
     def plan_within(self, max_error: float) -> Plan:
@@ -128,6 +133,15 @@ class _Quantized:
 def _traced(f: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[tuple[Network, list[Any]]]:
     """Each batch's network, and the arguments for its program. Batches of one kind share a trace."""
     networks: dict[Any, Network] = {}
+    copies: dict[int, tuple[Any, jax.Array]] = {}
+
+    def copy(array: Any) -> jax.Array:
+        """The report is made later, when a weight may have been written to, or donated."""
+        if id(array) not in copies:
+            own = array if isinstance(array, jax.Array) else np.array(array)
+            copies[id(array)] = array, jax.device_put(own, may_alias=False)
+        return copies[id(array)][1]
+
     for batch in batches:
         call = calls.Call(f, [batch], {})
         kind = None if call.skeleton.unhashable else call.skeleton, *map(jax.typeof, call.arrays)
@@ -138,7 +152,7 @@ def _traced(f: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[tuple[N
             networks[kind] = network = Network(traced.program, call)
             checks.check_does_not_train(network)
             network.check_has(next(iter(networks.values())).outline)
-        yield networks[kind], [*call.arrays, *networks[kind].closed_over]
+        yield networks[kind], list(map(copy, [*call.arrays, *networks[kind].closed_over]))
 
 
 def _without_int8(network: Network, args: Sequence[Any], policy: Policy) -> tuple[list[np.dtype], dict[int, str]]:

@@ -37,7 +37,7 @@ class LinenNet(nn.Module):
         x = nn.max_pool(nn.relu(norm()(nn.Conv(16, (3, 3), name="stem")(x))), (2, 2), (2, 2))
         h = nn.relu(norm()(nn.Conv(32, (3, 3), 2, name="first")(x)))
         h = norm()(nn.Conv(32, (3, 3), feature_group_count=4, name="grouped")(h))
-        x = nn.silu(h + norm()(nn.Conv(32, (1, 1), 2, name="shortcut")(x)))
+        x = nn.relu(h + norm()(nn.Conv(32, (1, 1), 2, name="shortcut")(x)))
         h = nn.relu6(nn.Conv(32, (3, 3), feature_group_count=32, name="depthwise")(x))
         x = x + nn.Conv(32, (1, 1), name="project")(h)
         return nn.Dense(4, name="head")(nn.gelu(nn.Dense(16, name="hidden")(x.mean((1, 2)))))
@@ -57,8 +57,8 @@ def flax_nnx():
             self.norm, self.head = nnx.BatchNorm(16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)
 
         def __call__(self, x):
-            h = nnx.leaky_relu(self.norm(self.first(x)))
-            return self.head(nnx.elu(h + self.second(h)))
+            h = nnx.relu(self.norm(self.first(x)))
+            return self.head(nnx.relu6(h + self.second(h)))
 
     model = nnx.eval_shape(lambda: Net(nnx.Rngs(0)))
     nnx.update(model, drawn(nnx.state(model)))
@@ -70,11 +70,11 @@ def equinox():
     def make(key):
         layers = [
             eqx.nn.Conv2d(16, 32, 3, padding=1, key=key),
-            eqx.nn.Lambda(jax.nn.hard_swish),
+            eqx.nn.Lambda(jax.nn.relu6),
             eqx.nn.MaxPool2d(2, 2),
         ]
         layers += [eqx.nn.Conv2d(32, 16, 1, key=key), eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(64, 32, key=key)]
-        return eqx.nn.Sequential([*layers, eqx.nn.Lambda(jnp.tanh), eqx.nn.Linear(32, 16, key=key)])
+        return eqx.nn.Sequential([*layers, eqx.nn.Lambda(jax.nn.relu), eqx.nn.Linear(32, 16, key=key)])
 
     return eqx.filter_vmap(drawn(eqx.filter_eval_shape(make, jax.random.key(0)))), (16, 4, 4)
 
@@ -101,7 +101,7 @@ def keras_model():
     x = keras.Input((6, 6, 16))
     h = keras.layers.ReLU()(keras.layers.BatchNormalization()(keras.layers.Conv2D(16, 3, padding="same")(x)))
     h = keras.layers.Add()([keras.layers.Conv2D(16, 1)(h), h])
-    h = keras.layers.Conv2D(16, 3, activation="swish")(keras.layers.ZeroPadding2D()(keras.layers.MaxPool2D()(h)))
+    h = keras.layers.Conv2D(16, 3, activation="relu")(keras.layers.ZeroPadding2D()(keras.layers.MaxPool2D()(h)))
     model = keras.Model(x, keras.layers.Dense(16)(keras.layers.Dropout(0.5)(keras.layers.Flatten()(h))))
     model.set_weights(drawn(model.get_weights()))
     return model, (6, 6, 16)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from unittest import mock
 
 import cloudpickle
 import equinox as eqx
@@ -37,7 +38,7 @@ def exact(f, x):
 
 
 def census(f, x):
-    """How many products have int8 operands, and how many arrays are rounded to int8."""
+    """How many products have int8 operands, and how many arrays are rounded to int8. A CPU widens depthwise ones."""
     ops = list(tracing.trace(f, [x]).program.walk())
     products = [op for op in ops if op.name == "jconv_forward" and {v.dtype.name for v in op.inputs} == {"int8"}]
     return len(products), sum(op.name == "round" for op in ops)
@@ -124,7 +125,7 @@ class BlockTest(parameterized.TestCase):
 
 @pytest.mark.long
 class ModelsTest(QuantizeTestCase):
-    @parameterized.parameters(("linen", 5, 5), ("flax_nnx", 3, 3), ("equinox", 4, 4), ("keras_model", 4, 4))
+    @parameterized.parameters(("linen", 4, 5), ("flax_nnx", 3, 3), ("equinox", 4, 4), ("keras_model", 4, 4))
     def test_unchanged_models(self, name, products, roundings):
         quantized, x = self.check(*models.MODELS[name](), batch=1)
         self.assertEqual(census(quantized, x), (products, roundings))
@@ -135,11 +136,46 @@ class ModelsTest(QuantizeTestCase):
             [(layer.name, layer.reason) for layer in quantized.report.layers if layer.dtype == jnp.float16],
             [
                 ("LinenNet/stem", "under 16 input channels"),
-                ("LinenNet/depthwise", "depthwise"),
                 ("LinenNet/project", "kept by project"),
+                ("LinenNet/hidden", "its activation would take a pass of its own"),
                 ("LinenNet/head", "under 16 output channels"),
             ],
         )
+
+    @parameterized.parameters((0, None, "int8"), (0, 6, "int8"), (0, 1, "float16"), (None, 6, "float16"))
+    def test_a_clip_is_taken_if_it_is_a_relu(self, low, high, dtype):
+        quantized, _ = self.check(lambda x: conv(jnp.clip(conv(4 * x), low, high)), IMAGES.shape[1:])
+        self.assertEqual(dtypes(quantized), [dtype, "int8"])
+
+    def test_a_depthwise_layer_is_int8_only_between_int8_layers(self):
+        depthwise = lambda x: conv(x, normal(0, 3, 3, 1, 16) / 3, groups=16)
+        quantized, x = self.check(lambda x: depthwise(conv(depthwise(conv(depthwise(x))))), IMAGES.shape[1:])
+        self.assertEqual(dtypes(quantized), ["float16", "int8", "int8", "int8", "float16"])
+        self.assertEqual(quantized.report.layers[0].reason, "depthwise, beside floats")
+        self.assertEqual(census(quantized, x)[1], 3)
+
+    @parameterized.parameters((1, "float16"), (1e-9, "float32"), (1e9, "float32"))
+    def test_floats_are_pooled_in_half_if_that_holds_their_grid(self, gain, dtype):
+        quantized, x = self.check(lambda x: conv(pool(jax.nn.relu(x * gain))) / gain, IMAGES.shape[1:])
+        (pooling,) = (op for op in tracing.trace(quantized, [x]).program.walk() if op.name == "reduce_window_max")
+        self.assertEqual(pooling.inputs[0].dtype.name, dtype)
+
+    def test_a_filter_of_zeros_keeps_its_bias(self):
+        w, bias = FILTER * (np.arange(16) > 1), np.float32([1e-3, 0] + [1] * 14)
+        y = precision.quantize_model(lambda x: conv(x, w) + bias, [IMAGES])(IMAGES)
+        np.testing.assert_allclose(y[..., :2], np.broadcast_to(bias[:2], y[..., :2].shape), 1e-6)
+
+    def test_with_an_example_nothing_runs_until_the_report_is_read(self):
+        w, x = FILTER.copy(), normal(0, 3, *IMAGES.shape[1:])
+        want = precision.quantize_model(lambda x: conv(conv(x), w), [IMAGES])
+        with mock.patch.object(measuring, "output_error", side_effect=AssertionError):
+            example = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            got = precision.quantize_model(lambda x: conv(conv(x), w), [IMAGES], example=example)
+        np.testing.assert_array_equal(got(x), want(x))
+        w[:] = 0
+        numbers = lambda report: [report.error, *(layer.share for layer in report.layers)]
+        self.assertEqual(numbers(got.report), numbers(want.report))
+        self.assertBetween(got.report.layers[1].share, 0.2, 0.8)
 
     def test_an_input_that_would_be_padded_stays_in_half(self):
         f = lambda x: x @ normal(0, 24, 32) @ normal(1, 32, 16)
@@ -170,7 +206,7 @@ class ModelsTest(QuantizeTestCase):
     )
     def test_between_two_layers(self, between, roundings):
         gains = np.float32([4, 2, 3] + [1] * 13)  # So that the channels' scales differ.
-        quantized, x = self.check(lambda x: conv(between(jax.nn.silu(conv(x) * gains))), IMAGES.shape[1:])
+        quantized, x = self.check(lambda x: conv(between(jax.nn.relu(conv(x) * gains))), IMAGES.shape[1:])
         self.assertEqual(census(quantized, x)[0], 2)
         if roundings:
             self.assertEqual(census(quantized, x)[1], roundings)
@@ -184,7 +220,7 @@ class ModelsTest(QuantizeTestCase):
         self.assertEqual(census(*self.check(f, IMAGES.shape[1:])), (3, 3))
 
     def test_shared_weights_and_batches_of_unlike_sizes(self):
-        f = lambda x: conv(jax.nn.relu(conv(x)) * 5)
+        f = lambda x: conv(jax.nn.relu(conv(x) * 5))
         quantized = precision.quantize_model(f, (normal(n, n, 20 // n, 6, 16) for n in (2, 5)))
         self.assertLess(error(quantized(IMAGES), exact(f, IMAGES)), ERROR)
         self.assertEqual(census(quantized, IMAGES), (2, 2))
