@@ -4,6 +4,10 @@
     y = activation(n * scale + bias + residual)
 
 `factor` is one over the deviation. The forward pass also gives it and `mean`, and the backward pass takes them.
+
+With a branch, the forward pass gives `stream = x + gain * (branch + input_bias)`, and normalises that. The backward
+pass takes the stream as `x`, and takes `branch` and `input_bias` for zeros without reading them.
+
 `NormSpec` and `Norm` have those members of `ConvSpec` and `Work` that planning and lowering read.
 """
 
@@ -87,18 +91,33 @@ class NormSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """One pass of a norm. `given` are `x`, and those of `VECTORS` and `residual` that it has."""
+    """One pass of a norm. `given` are `x`, and those of `branch`, `VECTORS` and `residual` that it has."""
 
     spec: NormSpec
     given: tuple[str, ...]
     activation: str | None = None
     is_backward: bool = False
     adds: bool = False  # The backward pass adds `dstream` to `dx`: the gradient from the other readers of `x`.
+    branch_dtype: np.dtype | None = None
+    gain: float = 1.0  # Of the branch.
 
     is_fused = False  # It is not taken apart.
 
     def replace(self, **changes: Any) -> Norm:
         return dataclasses.replace(self, **changes)
+
+    def with_a_branch(self, dtype: np.dtype, gain: float, has_bias: bool) -> Norm:
+        given = "x", "branch", *["input_bias"] * has_bias, *(name for name in self.given[1:] if name != "input_bias")
+        return self.replace(given=given, branch_dtype=dtype, gain=gain)
+
+    @property
+    def has_branch(self) -> bool:
+        return "branch" in self.given
+
+    @property
+    def addends(self) -> tuple[str, ...]:
+        """What is added to `x` before its statistics are taken."""
+        return tuple(name for name in self.given if name in ("branch", "input_bias"))
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -106,7 +125,9 @@ class Norm:
 
     @property
     def results(self) -> tuple[str, ...]:
-        return tuple(f"d{name}" for name in self.given) if self.is_backward else ("y", *STATISTICS)
+        if self.is_backward:
+            return tuple(f"d{name}" for name in self.given)
+        return "y", *["stream"] * self.has_branch, *STATISTICS
 
     @property
     def passes(self) -> tuple[Pass, ...]:
@@ -114,9 +135,8 @@ class Norm:
 
     @property
     def fused_steps(self) -> tuple[str, ...]:
-        before = ["input_bias"] * ("input_bias" in self.given)
-        after = [name for name in self.given if name not in ("x", *before)]
-        return *before, self.spec.kind, *after, *formulas.labels(self.activation)
+        after = [name for name in self.given if name not in ("x", *self.addends)]
+        return *self.addends, self.spec.kind, *after, *formulas.labels(self.activation)
 
     @property
     def description(self) -> dict[str, Any]:
@@ -137,12 +157,20 @@ class Norm:
     def dtype(self, name: str) -> np.dtype:
         spec = self.spec
         dtypes = {"x": spec.in_dtype, "stream": spec.in_dtype, "y": spec.compute_dtype, "residual": spec.compute_dtype}
+        dtypes["branch"] = spec.in_dtype if self.branch_dtype is None else self.branch_dtype
         return dtypes.get(name.removeprefix("d"), spec.sum_dtype)
 
+    def stream(self, arrays: Arrays) -> jax.Array:
+        """`x`, with any branch."""
+        if not self.has_branch:
+            return arrays["x"]
+        x, branch, *bias = (arrays[name].astype(jnp.float32) for name in ("x", *self.addends))
+        return (x + self.gain * sum(bias, branch)).astype(self.spec.in_dtype)
+
     def centred(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        """The input less its mean, and that mean."""
+        """The input less its mean, and that mean. With a branch, `x` must be the stream."""
         x = arrays["x"].astype(jnp.float32)
-        x = x + arrays["input_bias"] if "input_bias" in arrays else x
+        x = x + arrays["input_bias"] if self.addends == ("input_bias",) else x
         mean = arrays["mean"] if "mean" in arrays else self.spec.averaged(x)
         return (x - mean, mean) if self.spec.is_centred else (x, jnp.zeros_like(mean))
 
@@ -155,6 +183,6 @@ class Norm:
     def forward(self, *operands: jax.Array) -> list[jax.Array]:
         """The norm's meaning, in lax's ops. The fusion pass must know it again, after another has written it out."""
         arrays = dict(zip(self.given, operands))
-        x, mean = self.centred(arrays)
+        x, mean = self.centred(arrays | {"x": self.stream(arrays)})
         factor = lax.rsqrt(self.spec.averaged(x * x) + self.spec.epsilon)
         return [self.finished(x * factor, arrays), mean, factor]

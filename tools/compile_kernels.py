@@ -109,6 +109,17 @@ def _norm(
         return jconv.accelerate(norm)(x, w[0, 0, 0].astype("float32"))
 
 
+def _with_a_branch(x: jax.Array, w: jax.Array, *, algorithm: str, **_: Any) -> jax.Array:
+    """A layer norm of a float32 stream, to which `x` is added with a bias from `w`."""
+
+    def block(stream: jax.Array, branch: jax.Array, vector: jax.Array) -> jax.Array:
+        stream += 0.5 * (branch + vector)
+        return stream + (jax.nn.standardize(stream) * vector).astype(x.dtype)
+
+    with jconv.options(algorithm=algorithm):
+        return jconv.accelerate(block)(x.astype("float32"), x, w[0, 0, 0].astype("float32"))
+
+
 def _squeezed(x: jax.Array, w: jax.Array, *, algorithm: str, **_: Any) -> jax.Array:
     """Squeeze and excitation, after a scale and a bias that come from `w`."""
 
@@ -162,6 +173,7 @@ SAMPLES = {
         Sample("group norm, read twice", _grads(_group_norm, 0, 1), (8, 128, 128, 384), (1, 1), kernels=2),
         Sample("residual layer norm", _grads(_in_a_block(_layer_norm), 0, 1), (64, 1, 512, 512), (1, 1), kernels=2),
         Sample("residual group norm", _grads(_in_a_block(_group_norm), 0, 1), (64, 64, 64, 128), (1, 1), kernels=2),
+        Sample("layer norm with a branch", _grads(_with_a_branch, 0, 1), (64, 1, 512, 512), (1, 1), kernels=2),
         Sample("squeeze and excitation", _grads(_squeezed, 0, 1), (128, 28, 28, 144), (1, 1), kernels=2),
     ],
 }

@@ -22,7 +22,7 @@ from jconv.primitives.requests import PLANNED, requests
 def _lower(
     primitive: Primitive, platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Any:
-    if primitive is norm.norm_p and params.pop("hands_on", False):
+    if primitive is norm.norm_p and not params["work"].has_branch and params.pop("hands_on", False):
         y, _, *saved = ctx.avals_out
         results = _lower(primitive, platform, ctx.replace(avals_out=[y, *saved]), *operands, **params)
         return trio.with_handed(results, operands[0])

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
 from jconv.norms import Norm
@@ -22,10 +22,9 @@ def normalise(norm: Norm, arrays: Arrays, options: Options) -> jax.Array:
 
 
 def normalise_and_hand_on(norm: Norm, arrays: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
-    """`y`, and an `x` whose gradient the norm's backward pass adds to its own."""
-    operands = _operands(norm, arrays)
-    y, x, *_ = norm_p.bind(*operands, work=norm, options=options, hands_on=True)
-    return y, x if jax.typeof(x) == jax.typeof(arrays["x"]) else arrays["x"]
+    """`y`, and a stream whose gradient the norm's backward pass adds to its own. One with a branch must call this."""
+    y, stream, *_ = norm_p.bind(*_operands(norm, arrays), work=norm, options=options, hands_on=True)
+    return y, stream if jax.typeof(stream) == jax.typeof(arrays["x"]) else norm.stream(arrays)
 
 
 def _operands(norm: Norm, arrays: Arrays) -> list[jax.Array]:
@@ -39,10 +38,30 @@ def types(x: Any, *_: Any, work: Norm, options: Options) -> list[Any]:
         split = x.sharding.update(spec=PartitionSpec(*kept))
         return x.update(shape=work.shape(name), dtype=work.dtype(name), weak_type=False, sharding=split)
 
-    return list(map(like_x, work.results))
+    return [like_x(name) for name in work.results if name != "stream"]
 
 
-norm_p, tangent_p, grads_p = trio.define("norm", lambda *operands, work, options: work.forward(*operands), types)
+norm_p, tangent_p, grads_p = trio.define(
+    "norm",
+    lambda *operands, work, options: work.forward(*operands),
+    types,
+    handed=lambda *operands, work, options: work.stream(dict(zip(work.given, operands))),
+)
+_jvp_at_the_operands = ad.primitive_jvps[norm_p]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    """A stream with nothing added has the derivatives of its terms, so it alone is saved."""
+    if not (norm := params["work"]).has_branch:
+        return _jvp_at_the_operands(primals, tangents, **params)
+    _, stream, *kept = results = norm_p.bind(*primals, **params)
+    nothing = lambda array: ad.Zero(jax.typeof(array).to_tangent_aval())
+    others = (nothing(each) if name in norm.addends else each for name, each in zip(norm.given[1:], primals[1:]))
+    arrays = map(ad.instantiate_zeros, (stream, *others, *kept, *tangents))
+    return results, [*tangent_p.bind(*arrays, moving=len(tangents), **params), *map(nothing, kept)]
+
+
+ad.primitive_jvps[norm_p] = _jvp
 
 
 def batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
@@ -52,7 +71,8 @@ def batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[
         results = primitive.bind(*arrays, **params)
         return results, [None] * len(results)
     first = -params["moving"] if primitive is tangent_p else 0
-    if primitive is not grads_p and params.get("hands_on") and axes[first] is None:  # What is handed on stays one.
+    hands_on_x = primitive is not grads_p and params.get("hands_on") and not norm.has_branch
+    if hands_on_x and axes[first] is None:  # What is handed on stays one.
         results, found = batch(primitive, axis_data, arrays, axes, **params | {"hands_on": False})
         return trio.with_handed(results, arrays[first]), trio.with_handed(found, None)
     is_shared = [norm.role(name) == "w" for name in norm.given]

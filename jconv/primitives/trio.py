@@ -8,7 +8,8 @@ The last two are each other's transposes, by the first `moving` operands. `kept`
 only a kernel reads. Each means exactly its entry in `MEANINGS`, which serves higher derivatives and other passes.
 
 With `hands_on=True`, the first operand follows `y` as a result, and its tangent follows `dy`. Whatever else reads that
-operand may read this result instead, and `grads` then adds their gradient to its own.
+operand may read this result instead, and `grads` then adds their gradient to its own. `handed` may make that result
+a linear function of several operands.
 """
 
 import functools
@@ -29,25 +30,29 @@ _KEPT = 2
 
 
 def define(
-    name: str, meaning: Meaning, types: Callable[..., list[Any]], count_moving: Callable[[Sequence[Any]], int] = len
+    name: str,
+    meaning: Meaning,
+    types: Callable[..., list[Any]],
+    count_moving: Callable[[Sequence[Any]], int] = len,
+    handed: Callable[..., jax.Array] = lambda first, *_, **params: first,
 ) -> tuple[Primitive, Primitive, Primitive]:
     """They have all rules but `vmap`'s, and are lowered as their meanings. `count_moving` sees the tangents."""
     value_p, tangent_p, grads_p = (Primitive(f"jconv_{name}{suffix}") for suffix in ("", "_tangent", "_grads"))
 
-    def of_the_moving(operands: Sequence[jax.Array], moving: int, params: Any) -> Callable[..., jax.Array]:
-        return lambda *moved: meaning(*moved, *operands[moving:], **params)[0]
-
     def value(*operands: jax.Array, hands_on: bool = False, **params: Any) -> list[jax.Array]:
-        return with_handed(meaning(*operands, **params), operands[0], hands_on)
+        y, *saved = meaning(*operands, **params)
+        return [y, handed(*operands, **params), *saved] if hands_on else [y, *saved]
+
+    def of_the_moving(operands: Sequence[jax.Array], moving: int, hands_on: bool, params: Any) -> Meaning:
+        return lambda *moved: value(*moved, *operands[moving:], hands_on=hands_on, **params)[: 1 + hands_on]
 
     def tangent(*arrays: jax.Array, moving: int, hands_on: bool = False, **params: Any) -> list[jax.Array]:
-        function = of_the_moving(arrays[: -_KEPT - moving], moving, params)
-        return with_handed([jax.jvp(function, arrays[:moving], arrays[-moving:])[1]], arrays[-moving], hands_on)
+        function = of_the_moving(arrays[: -_KEPT - moving], moving, hands_on, params)
+        return jax.jvp(function, arrays[:moving], arrays[-moving:])[1]
 
     def grads(*arrays: jax.Array, moving: int, hands_on: bool = False, **params: Any) -> list[jax.Array]:
-        *known, dy = arrays[: len(arrays) - hands_on]
-        first, *others = jax.vjp(of_the_moving(known[:-_KEPT], moving, params), *arrays[:moving])[1](dy)
-        return [first + arrays[-1] if hands_on else first, *others]
+        known, cotangents = arrays[: -1 - hands_on], list(arrays[-1 - hands_on :])
+        return list(jax.vjp(of_the_moving(known[:-_KEPT], moving, hands_on, params), *arrays[:moving])[1](cotangents))
 
     def value_type(*avals: Any, hands_on: bool = False, **params: Any) -> list[Any]:
         return with_handed(types(*avals, **params), avals[0], hands_on)

@@ -63,6 +63,14 @@ def random_residual_norm(seed):
     return random_norm(seed).replace(adds=True)
 
 
+def random_norm_with_a_branch(seed):
+    """Its stream's gradient is left out of every third."""
+    norm, rng = random_norm(seed), np.random.default_rng([seed, 1])
+    norm = norm.replace(spec=norm.spec.replace(groups=None), adds=seed % 3 != 2)
+    dtype = norm.dtype("x") if norm.dtype("x").itemsize == 2 else jnp.dtype(("float16", "bfloat16")[seed % 2])
+    return norm.with_a_branch(dtype, (1.0, 0.5, -0.3)[rng.integers(3)], rng.random() < 0.7)
+
+
 def operands(norm, offset=1):
     arrays = {name: random(norm.shape(name), seed=i) for i, name in enumerate(norm.given)}
     arrays["x"] += offset
@@ -77,8 +85,8 @@ def stream_cotangent(norm):
     return random(norm.shape("x"), seed=10).astype(norm.dtype("x"))
 
 
-def reference(norm, arrays):
-    """`y` and the gradients, in float64 NumPy."""
+def reference(norm, arrays, stream=None):
+    """`y` and the gradients, in float64 NumPy. A norm with a branch is of its stream, as that was rounded."""
     spec, a = norm.spec, {name: np.asarray(array, float) for name, array in arrays.items()}
     grouped = (spec.batch, -1, spec.groups, spec.channels // spec.groups) if spec.groups else (-1, 1, 1, spec.channels)
 
@@ -87,7 +95,7 @@ def reference(norm, arrays):
             v.shape
         )
 
-    x = a["x"] + a.get("input_bias", 0)
+    x = np.asarray(stream, float) if norm.has_branch else a["x"] + a.get("input_bias", 0)
     x = x - spec.is_centred * mean(x)
     factor = (mean(x * x) + spec.epsilon) ** -0.5
     y, slope = ACTIVATIONS[norm.activation](
@@ -98,6 +106,7 @@ def reference(norm, arrays):
     dx = factor * (dn - spec.is_centred * mean(dn) - n * mean(dn * n))
     whole = dx + norm.adds * np.asarray(stream_cotangent(norm), float)
     terms = dict(x=whole, input_bias=dx, scale=dz * n, bias=dz, residual=dz)
+    terms |= dict.fromkeys(("branch", "input_bias"), norm.gain * whole) if norm.has_branch else {}
     shared = lambda name: tuple(i for i, extent in enumerate(a[name].shape) if extent != x.shape[i])
     sums = {name: (terms[name].sum(shared(name), keepdims=True), np.abs(terms[name]).sum(shared(name))) for name in a}
     return y, sums
@@ -106,12 +115,13 @@ def reference(norm, arrays):
 def with_gradients(norm, arrays, algorithm=NORM):
     def results(arrays):
         given = norm.replace(adds=False), arrays, options.current()
-        return normalise_and_hand_on(*given) if norm.adds else (normalise(*given),)
+        found = normalise_and_hand_on(*given) if norm.adds or norm.has_branch else (normalise(*given),)
+        return found[: 1 + norm.adds], found[-1]
 
     @jax.jit
     def both(arrays, *cotangents):
-        (y, *_), pull_back = jax.vjp(results, arrays)
-        return y, pull_back(cotangents)[0]
+        (y, *_), pull_back, stream = jax.vjp(results, arrays, has_aux=True)
+        return y, pull_back(cotangents)[0], stream
 
     with jconv.options(algorithm=algorithm, interpret=not ON_GPU, tuning="heuristic"):
         return both(arrays, cotangent(norm), *[stream_cotangent(norm)] * norm.adds)
@@ -131,7 +141,11 @@ def with_tiling(config):
 class NormTestCase(ConvTestCase):
     def check_norm(self, norm, algorithm=NORM, offset=1):
         arrays = operands(norm, offset)
-        (y, grads), (want, sums) = with_gradients(norm, arrays, algorithm), reference(norm, arrays)
+        y, grads, stream = with_gradients(norm, arrays, algorithm)
+        if norm.has_branch:
+            x, branch, *bias = (np.asarray(arrays[name], float) for name in ("x", *norm.addends))
+            self.assert_close(stream, x + norm.gain * (branch + sum(bias)), f"the stream of {norm}")
+        want, sums = reference(norm, arrays, stream)
         self.assert_close(y, want, f"y of {norm}")
         for name, (want, size) in sums.items():
             self.assertEqual(grads[name].dtype, norm.dtype(name))
@@ -151,6 +165,10 @@ class PlainTest(NormTestCase):
     def test_random_norms_that_add_the_streams_gradient(self, seed):
         self.check_norm(random_residual_norm(seed), "xla")
 
+    @parameterized.parameters(sample(range(12), 2))
+    def test_random_norms_with_a_branch(self, seed):
+        self.check_norm(random_norm_with_a_branch(seed), "xla")
+
 
 @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "needs a GPU, or the interpreter of JAX 0.11")
 class KernelTest(NormTestCase):
@@ -163,6 +181,17 @@ class KernelTest(NormTestCase):
     def test_random_norms_that_add_the_streams_gradient(self, seed):
         with random_tilings(seed):
             self.check_norm(random_residual_norm(seed))
+
+    @parameterized.parameters(range(30) if ON_GPU else sample(range(12), 2))
+    def test_random_norms_with_a_branch(self, seed):
+        with random_tilings(seed):
+            self.check_norm(random_norm_with_a_branch(seed))
+
+    @parameterized.parameters(False, True)
+    def test_a_branch_passes_the_first_use_check(self, is_backward):
+        """That draws any `branch` and `input_bias`, which the backward pass must ignore."""
+        norm = norm_of((2, 32, 16), dtypes=("float32", "float16")).with_a_branch(jnp.dtype("float16"), 0.5, True)
+        self.check_first_use(norm.replace(is_backward=is_backward, adds=is_backward))
 
     @parameterized.parameters(None, 4)
     def test_every_step_with_a_mean_far_above_the_spread(self, groups):
@@ -184,7 +213,9 @@ class KernelTest(NormTestCase):
     @parameterized.product(groups=[None, 4], is_centred=[False, True])
     def test_the_backward_pass_passes_the_first_use_check(self, groups, is_centred):
         """That draws any `mean`, which a norm that is not centred must ignore."""
-        norm = norm_of((2, 32, 16), groups, EVERY_STEP, is_centred=is_centred).replace(is_backward=True)
+        self.check_first_use(norm_of((2, 32, 16), groups, EVERY_STEP, is_centred=is_centred).replace(is_backward=True))
+
+    def check_first_use(self, norm):
         problem = Problem(norm, (norm.dtype("x"),), Device.of(), interpret=not ON_GPU)
         plan = Plan.whole(problem, NORM, search.ranked(norm, Arch.of(problem.device))[0])
         self.assertEqual(profiler.check(plan, lambda _: None), (None, True))
@@ -203,7 +234,7 @@ class KernelTest(NormTestCase):
         norm = norm_of((2, 70, 24), groups, ())
         x = operands(norm)["x"]
         x[0, 69, 20] = np.nan
-        y, grads = with_gradients(norm, {"x": x})
+        y, grads, _ = with_gradients(norm, {"x": x})
         spoilt = np.zeros(x.shape, bool)
         spoilt[np.s_[0, :, 12:] if groups else np.s_[0, 69]] = True
         for result in y, grads["x"]:

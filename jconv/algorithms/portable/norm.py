@@ -27,18 +27,20 @@ def workspace_bytes(problem: Problem, config: None) -> int:
 
 def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]:
     norm = cast(Norm, problem.work)
-    if isinstance(norm, Squeeze):
-        return _sums(norm, dict(zip(norm.operands, operands)))
-    if not norm.is_backward:
-        return norm.forward(*operands)
     spec, arrays = norm.spec, dict(zip(norm.operands, operands))
+    if isinstance(norm, Squeeze):
+        return _sums(norm, arrays)
+    if not norm.is_backward:
+        y, *statistics = norm.forward(*operands)
+        return [y, *[norm.stream(arrays)] * norm.has_branch, *statistics]
     n = norm.centred(arrays)[0] * arrays["factor"]
     dn, by_name = jax.vjp(norm.finished, n, {name: arrays[name] for name in norm.given})[1](arrays["dy"])
     dx = arrays["factor"] * (dn - n * spec.averaged(dn * n) - (spec.averaged(dn) if spec.is_centred else 0))
     shared = tuple(range(spec.is_modulated, spec.rank + 1))
     whole = dx + arrays["dstream"].astype(dx.dtype) if norm.adds else dx
-    by_name |= {"x": whole.astype(spec.in_dtype), "input_bias": dx.sum(shared, keepdims=True)}
-    return [by_name[name] for name in norm.given]
+    by_addend = norm.gain * whole if norm.has_branch else dx
+    by_name |= {"x": whole, "branch": by_addend, "input_bias": by_addend.sum(shared, keepdims=True)}
+    return [by_name[name].astype(norm.dtype(name)) for name in norm.given]
 
 
 def _sums(squeeze: Squeeze, arrays: Arrays) -> list[jax.Array]:

@@ -23,6 +23,7 @@ from jconv.transforms.fusion import (
     widening,
 )
 from jconv.transforms.fusion.graph import Dtypes, Graph
+from jconv.transforms.fusion.norm import branch
 
 PATTERNS = (
     attention.PATTERN,
@@ -39,6 +40,7 @@ PATTERNS = (
     variance.PATTERN,
     concatenation.PATTERN,
     pooling.PATTERN,
+    branch.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
 

@@ -42,6 +42,8 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if math.prod(spec.x_shape) >= 2**31:
         return "it counts elements in an int32"
+    if spec.groups and _norm(problem).has_branch:
+        return "it adds a branch only before the statistics of a position"
     return None if configs(problem) else search.why_none(_norm(problem))
 
 

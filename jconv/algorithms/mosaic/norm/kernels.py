@@ -10,7 +10,7 @@ from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.norm import groups, positions, squeeze
 from jconv.algorithms.mosaic.norm.tiles import Tiles
 from jconv.algorithms.mosaic.norm.tiling import Tiling, streamed, summed
-from jconv.norms import STATISTICS, VECTORS
+from jconv.norms import STATISTICS, VECTORS, Norm
 from jconv.squeezes import Squeeze
 
 
@@ -28,8 +28,10 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
             return 2, *tiling.shares_shape
         return tiling.shares_shape if name in summed(norm) else tiling.shape
 
-    read = [name for name in arrays if name != "residual" or name in streamed(norm)]
-    written = [name for name in norm.results if name != "dresidual" or norm.activation]
+    unread = {"residual", *norm.addends * (norm.has_branch and norm.is_backward)}.difference(streamed(norm))
+    read = [name for name in arrays if name not in unread]
+    copies = _copies(norm)
+    written = [name for name in norm.results if name not in copies]
     written += ["exchange"] * (tiling.config.cluster > 1)
     form = squeeze if isinstance(norm, Squeeze) else groups if norm.spec.groups else positions
 
@@ -47,4 +49,11 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
     )
     results = dict(zip(written, outputs))
     sums = {name: results[name].reshape(norm.shape(name)[0], -1, norm.spec.channels).sum(1) for name in summed(norm)}
-    return results | sums | ({"dresidual": results.get("dresidual", arrays["dy"])} if norm.is_backward else {})
+    return results | sums | {name: {**arrays, **results}[original] for name, original in copies.items()}
+
+
+def _copies(norm: Norm) -> dict[str, str]:
+    """The results that need no store, since another array has their values."""
+    is_plain_sum = norm.gain == 1 and norm.dtype("branch") == norm.dtype("x")
+    found = [("dresidual", "dy")] * (norm.activation is None) + [("dbranch", "dx")] * is_plain_sum
+    return {name: original for name, original in found if name in norm.results}

@@ -29,18 +29,28 @@ def body(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
     def before_activation(n: jax.Array, cells: Cells) -> jax.Array:
         return plus(scaled(n), vectors | cells, "bias", "residual")
 
+    def with_addends(cells: Cells) -> jax.Array:
+        """A stream is rounded as it will be stored, for the backward pass to find the same."""
+        if "branch" not in cells:
+            return plus(cells["x"], vectors, "input_bias")
+        stream = cells["x"] + norm.gain * plus(cells["branch"], vectors, "input_bias")
+        return stream.astype(spec.in_dtype).astype(stream.dtype)
+
     def forward(cells: Cells) -> Cells:
-        x = plus(cells["x"], vectors, "input_bias")
-        x = centred(x, mean := averaged(x) if spec.is_centred else tiles.zeros(COLUMNS))
+        stream = with_addends(cells)
+        x = centred(stream, mean := averaged(stream) if spec.is_centred else tiles.zeros(COLUMNS))
         factor = lax.rsqrt(averaged(x * x) + spec.epsilon)
-        return {"y": activation.apply(before_activation(x * spread(factor), cells)), "mean": mean, "factor": factor}
+        y = activation.apply(before_activation(x * spread(factor), cells))
+        return {"y": y, "stream": stream, "mean": mean, "factor": factor}
 
     def backward(cells: Cells) -> Cells:
         factor = spread(cells["factor"])
-        n = centred(plus(cells["x"], vectors, "input_bias"), cells["mean"]) * factor
+        n = centred(with_addends(cells), cells["mean"]) * factor
         dn = scaled(dz := activation.pull_back(before_activation(n, cells), cells["dy"]))
         dx = factor * (centred(dn, averaged(dn)) - n * spread(averaged(dn * n)))
-        return {"dx": plus(dx, cells, "dstream"), "dinput_bias": dx, "dscale": dz * n, "dbias": dz, "dresidual": dz}
+        whole = plus(dx, cells, "dstream")
+        by_addends = dict.fromkeys(("dbranch", "dinput_bias"), norm.gain * whole if norm.has_branch else dx)
+        return by_addends | {"dx": whole, "dscale": dz * n, "dbias": dz, "dresidual": dz}
 
     sums = summed(norm)
     totals = slab.sweep(

@@ -101,7 +101,8 @@ def shape_of(norm: Norm) -> tuple[int, int, int]:
 def streamed(norm: Norm) -> list[str]:
     """The full arrays that a kernel reads. A residual's gradient needs the residual only for an activation's slope."""
     has_residual = "residual" in norm.given and not (norm.is_backward and norm.activation is None)
-    return ["x", *["residual"] * has_residual, *["dy", *["dstream"] * norm.adds] * norm.is_backward]
+    of_its_pass = ["dy", *["dstream"] * norm.adds] if norm.is_backward else ["branch"] * norm.has_branch
+    return ["x", *["residual"] * has_residual, *of_its_pass]
 
 
 def summed(norm: Norm) -> list[str]:

@@ -7,7 +7,7 @@ for the views, and `recognition` judges the result.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,10 +31,13 @@ _HALF = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 
 
 @dataclasses.dataclass(eq=False)
-class _FusedNorm(Fused):
-    """Its first input is `x`, which `hand_on` may make its second output."""
+class FusedNorm(Fused):
+    """Its first input is `x`, which `hand_on` may make its second output. `operands` have their channels last."""
 
+    norm: Norm = dataclasses.field(kw_only=True)
+    operands: Callable[[dict[Value, Any]], dict[str, Any]] = dataclasses.field(kw_only=True)
     can_hand_on: bool = dataclasses.field(kw_only=True)
+    is_channels_last: bool = dataclasses.field(kw_only=True)
 
 
 def hand_on(graph: Graph) -> None:
@@ -43,7 +46,7 @@ def hand_on(graph: Graph) -> None:
     That value then has two makers, so no pattern may follow.
     """
     for op in graph.ops:
-        if isinstance(op, _FusedNorm) and op.can_hand_on:
+        if isinstance(op, FusedNorm) and op.can_hand_on:
             x = op.inputs[0]
             if x in graph.returned or any(graph.position(user) > graph.position(op) for user in graph.users[x]):
                 op.outputs.append(x)
@@ -169,12 +172,14 @@ def _rewrite(reading: Reading, found: Normalised, root: Op) -> Rewrite | str:
     if why := why_no_kernel_for(norm, options.current()):
         return why
 
-    def compute(arrays: dict[Value, Any]) -> list[Any]:
+    def operands(arrays: dict[Value, Any]) -> dict[str, Any]:
         named = {name: _evaluated(vector, arrays, axes.shape) for name, vector in vectors.items()}
         named["x"] = indexing.arranged(arrays[x], found.x.index, axes.shape)
         named.update(("residual", arrays[residual].reshape(axes.shape)) for residual in residuals)
-        last = {name: jnp.moveaxis(array, axes.channel, -1) for name, array in named.items()}
-        hands_on, chosen = x in fused.outputs, options.current()
+        return {name: jnp.moveaxis(array, axes.channel, -1) for name, array in named.items()}
+
+    def compute(arrays: dict[Value, Any]) -> list[Any]:
+        last, hands_on, chosen = operands(arrays), x in fused.outputs, options.current()
         results = normalise_and_hand_on(norm, last, chosen) if hands_on else [normalise(norm, last, chosen)]
         result, *handed = (jnp.moveaxis(each, -1, axes.channel) for each in results)
         return [result.reshape(y.aval.shape).astype(graph.dtypes.stored(y)), *handed]
@@ -184,7 +189,8 @@ def _rewrite(reading: Reading, found: Normalised, root: Op) -> Rewrite | str:
     inputs = list(dict.fromkeys([x, *filter(small.__contains__, in_order), *residuals]))
     can_hand_on = is_as_it_lies and not why_no_kernel_for(norm.replace(adds=True), options.current())
     fields: dict[str, Any] = dict(compute=compute, unrounded=ops - {graph.producers[y]}, can_hand_on=can_hand_on)
-    fused = _FusedNorm(root.eqn, inputs, root.parent, outputs=[y], **fields)
+    fields.update(norm=norm, operands=operands, is_channels_last=axes.channel == len(axes.shape) - 1)
+    fused = FusedNorm(root.eqn, inputs, root.parent, outputs=[y], **fields)
     return Rewrite(fused, ops, ops)
 
 
