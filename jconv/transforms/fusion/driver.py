@@ -12,6 +12,7 @@ from jconv.transforms.fusion import (
     batch_norm,
     concatenation,
     epilogue,
+    gated_unit,
     gates,
     norm,
     padding,
@@ -41,6 +42,7 @@ PATTERNS = (
     concatenation.PATTERN,
     pooling.PATTERN,
     branch.PATTERN,
+    gated_unit.PATTERN,
 )
 """Where two patterns want the same op, the earlier has it."""
 
