@@ -259,6 +259,16 @@ class PlanningTest(parameterized.TestCase):
     def test_deterministic_gradients_go_to_matmul_where_tiles_would_be_mostly_zeros(self, case, algorithm):
         self.assertEqual([each.algorithm for each in planned(case, deterministic=True)[1:]], [algorithm] * 2)
 
+    @parameterized.parameters(
+        (jconv.conv_input_grad, [(512, 1024, 8), (4, 1, 8)], (512, 4096, 1), 4),
+        (jconv.conv_filter_grad, [(512, 4096, 8), (512, 4096, 1)], (1, 8, 1), 1),
+    )
+    def test_the_workspace_counts_one_channel_as_the_16_bytes_that_it_is_padded_to(self, grad, shapes, result, stride):
+        layer = jax.jit(lambda a, b: grad(a, b, result, stride=stride, algorithm=WINDOWS))
+        limited = jconv.options(target="sm_90", workspace_limit=16 * 512 * 4096 - 1)
+        with limited, self.assertRaisesRegex(jconv.UnsupportedError, "bytes of workspace"):
+            layer.trace(*(jax.ShapeDtypeStruct(s, "float16") for s in shapes)).lower(lowering_platforms=("cuda",))
+
     def test_it_wants_an_epilogue_but_leaves_a_prologue_to_the_layer_before(self):
         with jconv.options(target="sm_90"):
             call = check_call((128, 28, 28, 128), (3, 3, 128, 128), (np.dtype("float16"),) * 2, padding=1)

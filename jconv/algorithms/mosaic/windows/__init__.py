@@ -130,11 +130,12 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     if config.product:
         cover = (product := _tiled(last, config.product)).cover
         total += cost.folded_bytes(cover.layer, product.left_channels) + size * math.prod(cover.filter_shape)
-        total += (cover.mixes_groups * _SUMS_AGAIN + (not cover.is_written_in_place)) * 4 * max(x, y)
+        total += cover.mixes_groups * _SUMS_AGAIN * 4 * max(x, y, math.prod(cover.stored))
+        total += cost.stored_bytes(cover, cost.bytes_per_result(product))
     if config.filter_grad:
         cover = (grad := FilterGrad(last.spec, launch.arch_for(problem), config.filter_grad)).cover
         total += cost.folded_bytes(cover.layer, cover.aligned_inputs) + 4 * grad.lanes * math.prod(cover.filter_shape)
-        total += cover.is_ragged * size * (x + y)
+        total += cover.is_ragged * size * (x + y) + cost.stored_bytes(cover, size)
     return total
 
 

@@ -45,9 +45,9 @@ def _in_cells(x: jax.Array, strides: Box) -> jax.Array:
 
 def as_output(array: jax.Array, cover: Cover) -> jax.Array:
     """With channels that the copy engine's strides can step over. On an axis of their own, it clips a tile's."""
-    if max(cover.phases) > 1:  # Past one phase's channels lie the next one's, so nothing clips.
-        return _in_cells(panels.padded(array, *_in_whole_strides(cover), cover.filter_shape[2]), cover.phases)
-    array = panels.padded(array, *cover.extent, cdiv(array.shape[-1], cover.alignment) * cover.alignment)
+    array = panels.padded(array, *cover.stored)
+    if max(cover.phases) > 1:
+        return _in_cells(array, cover.phases)
     return array.reshape(*cover.extent, cover.tiles, cover.pitch) if cover.pitch < cover.columns else array
 
 
@@ -55,11 +55,7 @@ def from_output(array: jax.Array, cover: Cover) -> jax.Array:
     """The inverse of `as_output`."""
     if cover.layer.rank == 3:
         array = array.reshape(*cover.extent, *cover.phases, -1).transpose(0, 1, 4, 2, 5, 3, 6, 7)
-    return array.reshape(*_in_whole_strides(cover), -1)[*map(slice, (*cover.written, cover.layer.out_channels))]
-
-
-def _in_whole_strides(cover: Cover) -> Box:
-    return tuple(cells * phases for cells, phases in zip(cover.extent, (1, *cover.phases)))
+    return array.reshape(cover.stored)[*map(slice, (*cover.written, cover.layer.out_channels))]
 
 
 def spaced(array: jax.Array, cover: Cover) -> jax.Array:

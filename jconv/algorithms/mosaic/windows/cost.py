@@ -11,7 +11,7 @@ from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
 from jconv.algorithms.mosaic.pointwise.cost import PRODUCTS_PER_CYCLE
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, PANEL, ROWS
-from jconv.algorithms.mosaic.windows.tiling import FilterGrad, Product, folded_size
+from jconv.algorithms.mosaic.windows.tiling import Cover, FilterGrad, Product, folded_size
 from jconv.algorithms.portable.common import cdiv
 from jconv.spec import ConvSpec, Pass
 
@@ -58,7 +58,7 @@ def product_us(tiling: Product) -> float:
     is_turned = tiling.is_forward and tiling.filter_is_transposed and cover.layer.groups == 1
     copies = [
         folded_bytes(cover.layer, tiling.left_channels),
-        _epilogue_bytes(tiling) * (not cover.is_written_in_place),
+        _mean_bytes(cover, bytes_per_result(tiling)),
         tiling.itemsize * math.prod(cover.filter_shape) * is_turned,
     ]
     return kernel_us(tiling) + sum(_copy_us(each, tiling.arch) for each in copies) + _CHECK_US * cover.mixes_groups
@@ -78,7 +78,8 @@ def kernel_us(tiling: Product, k: Constants = HOPPER) -> float:
     start = k.start + k.copy * steps * filter_rows * config.keeps_filter
     block = start + cdiv(row_tiles, tiling.lanes) * (steps * step + math.prod(cover.phases) * leaving)
 
-    moved = k.moved * (tiling.itemsize * math.prod(cover.layer.x_shape) + _epilogue_bytes(tiling))
+    results = math.prod(cover.written) * cover.layer.out_channels
+    moved = k.moved * (tiling.itemsize * math.prod(cover.layer.x_shape) + bytes_per_result(tiling) * results)
     return _slowest(k, cdiv(tiles * tiling.lanes, arch.cores) * block / arch.cycles_per_us, moved / arch.bytes_per_us)
 
 
@@ -88,7 +89,8 @@ def filter_grad_us(tiling: FilterGrad) -> float:
     step = _step_cycles(rows, 2 * PANEL, PANEL, tiling.stage_rows, 2 * tiling.stages, HOPPER)
     cycles = cdiv(tiling.owners * tiling.lanes, arch.cores) * cdiv(math.prod(cover.boxes), tiling.lanes) * step
     shares = 4 * tiling.lanes * math.prod(cover.filter_shape) // 2
-    around_us = _copy_us(shares, arch) + _copy_us(folded_bytes(spec, cover.aligned_inputs), arch)
+    copies = shares, folded_bytes(spec, cover.aligned_inputs), _mean_bytes(cover, spec.compute_dtype.itemsize)
+    around_us = sum(_copy_us(each, arch) for each in copies)
     return _FILTER_GRAD * cycles / arch.cycles_per_us + around_us + _CHECK_US * cover.is_ragged
 
 
@@ -126,13 +128,23 @@ def folded_bytes(layer: ConvSpec, channels: int) -> int:
     return layer.compute_dtype.itemsize * math.prod(shape) * is_copied
 
 
+def stored_bytes(cover: Cover, itemsize: int) -> int:
+    """Of the copy that `boxes.as_output` makes, if it makes one."""
+    return itemsize * math.prod(cover.stored) * (not cover.is_written_in_place)
+
+
+def _mean_bytes(cover: Cover, itemsize: int) -> int:
+    """Of a plain copy that takes as long as that one, which is padded at only one of its ends."""
+    padded = stored_bytes(cover, itemsize)
+    return padded and (padded + itemsize * math.prod(cover.written) * cover.layer.out_channels) // 2
+
+
 def _copy_us(size: int, arch: Arch) -> float:
     return size and arch.launch_us + 2 * size / arch.bytes_per_us
 
 
-def _epilogue_bytes(tiling: Product) -> int:
-    each = sum(tiling.dtype(name).itemsize for name in (*tiling.arrays.outputs, *tiling.arrays.tiles))
-    return math.prod(tiling.cover.written) * tiling.cover.layer.out_channels * each
+def bytes_per_result(tiling: Product) -> int:
+    return sum(tiling.dtype(name).itemsize for name in (*tiling.arrays.outputs, *tiling.arrays.tiles))
 
 
 def _step_cycles(rows: int, run_bytes: int, columns: int, copied: int, stages: int, k: Constants) -> float:

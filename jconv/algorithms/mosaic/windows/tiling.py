@@ -110,6 +110,13 @@ class Cover:
         return self.layer.out_channels % self.alignment == 0
 
     @property
+    def stored(self) -> tuple[int, ...]:
+        """The result's shape as the copy engine writes it. Past a phase's channels lie the next's, so nothing clips."""
+        if max(self.phases) == 1:
+            return *self.extent, cdiv(self.layer.out_channels, self.alignment) * self.alignment
+        return *(cells * phases for cells, phases in zip(self.extent, (1, *self.phases))), self.tiles * self.columns
+
+    @property
     def is_ragged(self) -> bool:
         """Whether a box may reach past the last output of an image."""
         return any(n % cells for n, cells in zip(self.extent[1:], self.box[1:]))
