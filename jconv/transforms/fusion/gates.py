@@ -87,6 +87,11 @@ def _anew(scale: jax.Array, passes: int) -> jax.Array:
     return functools.reduce(lambda scale, _: lax.optimization_barrier(scale), range(passes), scale)
 
 
+def _products(by_image: Sequence[jax.Array], shared: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Stacked, so that the transpose sums them all over the batch in one launch."""
+    return jnp.unstack(jnp.stack(by_image) * jnp.stack(shared))
+
+
 def _tangent_by_x(work: Squeeze, primals: Sequence[Any], dx: jax.Array) -> jax.Array:
     x, shift, scale, bias, *_ = primals
     return jax.jvp(lambda x: work.activated(x, shift, _anew(scale, _BY_X), bias), [x], [dx])[1]
@@ -101,7 +106,7 @@ def _squeezed(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array
 def _squeezed_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
     (total, by_scale, by_bias), (dx, _, dscale, dbias) = squeeze_p.bind(*primals, work=work, options=chosen), tangents
     by_x = _tangent_by_x(work, primals, dx).sum(work.positions, keepdims=True)
-    return total, by_x + by_scale * dscale + by_bias * dbias
+    return total, by_x + sum(_products([by_scale, by_bias], [dscale, dbias]))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -113,7 +118,7 @@ def _excited(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array:
 @_excited.defjvp
 def _excited_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
     (*given, gate), (dx, _, dscale, dbias, dgate) = primals, tangents
-    weights = dgate, gate * dscale, gate * dbias
+    weights = dgate, *_products([gate, gate], [dscale, dbias])
     (by_vectors,) = spread_p.bind(*given, *weights, work=work.replace(is_backward=True), options=chosen)
     by_x = _tangent_by_x(work, primals, dx) * gate
     return _excited(work, chosen, *primals), (by_x + by_vectors.astype(by_x.dtype)).astype(by_vectors.dtype)

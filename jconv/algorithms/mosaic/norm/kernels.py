@@ -16,13 +16,14 @@ from jconv.squeezes import Squeeze
 
 def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dict[str, jax.Array]:
     norm, (images, rows, channels) = tiling.norm, tiling.shape
-    joined = channels // norm.spec.channels  # The positions in a row.
-    arrays = {name: jnp.tile(array, joined) if name in VECTORS else array for name, array in arrays.items()}
+    if (joined := channels // norm.spec.channels) > 1:  # The positions in a row. Stacked, the vectors take one launch.
+        stacked = jnp.tile(jnp.concatenate([arrays[name] for name in VECTORS]), joined)
+        arrays = {name: array for name, array in arrays.items() if name not in VECTORS} | {"vectors": stacked}
 
     def shape(name: str) -> tuple[int, ...]:
         if name in STATISTICS:
             return images, channels if norm.spec.groups else rows
-        if name in VECTORS:
+        if name in (*VECTORS, "vectors"):
             return len(arrays[name]), channels
         if name == "exchange":
             return 2, *tiling.shares_shape

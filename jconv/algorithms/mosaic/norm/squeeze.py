@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jconv.algorithms.mosaic import activations, launch
 from jconv.algorithms.mosaic.norm.slab import Cells, Slab
@@ -26,6 +27,8 @@ def _blocks(tiling: Tiling) -> tuple[int, int, int]:
 
 def body(tiling: Tiling, tiles: Tiles, refs: Mapping[str, Any]) -> None:
     norm, (image, lane, across) = tiling.norm, launch.unravel(lax.axis_index("block"), _blocks(tiling))
+    if "vectors" in refs:
+        refs = {**refs, **{name: refs["vectors"].at[pl.ds(i, 1)] for i, name in enumerate(VECTORS)}}
     turns = panels.turns(tiling.steps, lane, tiling.lanes)
     slab = Slab(tiling, tiles, refs, image, across * tiling.config.channels, lane, turns)
     vectors, activation = slab.spread(slab.vectors(*VECTORS)), activations.of(norm.activation, norm.dtype("y"))
