@@ -21,6 +21,7 @@ TITLES = {
     "jconv": "jconv",
     "jconv_bfloat16": "in bfloat16",
     "jconv_accelerate": "cast by hand, under `accelerate`",
+    "jconv_portable": "without kernels",
     "jconv_int8": "in int8",
     "float32": "JAX, float32",
     "hand_cast": "JAX, cast by hand",

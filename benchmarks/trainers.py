@@ -22,6 +22,8 @@ from benchmarks.models import Network
 LEARNING_RATE, MOMENTUM = 1e-4, 0.9
 LOSS_SCALE = 2.0**10  # Low enough that no contender skips the first step, which is the one that is checked.
 
+_JCONV = ("jconv", "jconv_bfloat16", "jconv_accelerate", "jconv_portable")
+
 Batch = tuple[jax.Array, jax.Array]
 Grads = dict[str, np.ndarray]  # By the path of the Flax model's parameter.
 
@@ -33,7 +35,7 @@ def half_dtype(mode: str) -> str:
 class JaxTrainer:
     """Cast by hand, the model has float16 layers and a fixed loss scale. jconv's is float32 under autocast.
 
-    `jconv_accelerate` is the model cast by hand, under `accelerate`.
+    `jconv_accelerate` is the model cast by hand, under `accelerate`, and `jconv_portable` has no kernels.
     """
 
     def __init__(self, network: Network, mode: str) -> None:
@@ -66,12 +68,13 @@ class JaxTrainer:
             return value, (optax.apply_updates(params, updates), scale.select(new_stats, stats), opt_state, scale)
 
         step, state = plain_step, (params, variables, jax.jit(optimizer.init)(params))
-        if mode in ("jconv", "jconv_bfloat16"):
+        if mode in _JCONV and not by_hand:
             step, state = autocast_step, (*state, precision.LossScale(LOSS_SCALE))
         self._state, self._batch = jax.device_put((state, batch))
 
         start = time.perf_counter()
-        with jax.default_matmul_precision("highest" if mode == "reference" else None):
+        target = "portable" if mode == "jconv_portable" else None
+        with jax.default_matmul_precision("highest" if mode == "reference" else None), jconv.options(target=target):
             jitted = jax.jit(step, donate_argnums=0, compiler_options=backends.COMPILER_OPTIONS.get(mode))
             lowered = jitted.lower(self._state, self._batch)
         self.trace_s = time.perf_counter() - start
@@ -146,7 +149,6 @@ class TorchTrainer:
         return self._torch.cuda.max_memory_allocated() if self._device == "cuda" else 0
 
 
-_JCONV = ("jconv", "jconv_bfloat16", "jconv_accelerate")
 TRAINERS = {
     name: functools.partial(TorchTrainer if name.startswith("torch") else JaxTrainer, mode=name)
     for name in ("float32", "hand_cast", "hand_cast_buffers", "torch", "torch_compile", *_JCONV)
