@@ -191,13 +191,13 @@ class Work:
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         wide, narrow = self.spec.sum_dtype, self.spec.compute_dtype
         h = self.prologue(arrays)
-        if "h" in self.results:  # Or XLA would write it in float32 too, for the next residual sum.
-            h = jax.lax.optimization_barrier(h)
         bare = convolve({"x": h, "w": arrays["w"]})["y"]
         u = bare.astype(wide) + self.spread(arrays["bias"], "y") if "bias" in arrays else bare.astype(wide)
         z = u * self.spread(arrays["gain"], "y") if "gain" in arrays else u
         z = z + arrays["residual"].astype(wide) if "residual" in arrays else z
-        results = {"h": h, "y": activations.resolve("activation", self.activation)(z).astype(narrow)}
+        results = {"y": activations.resolve("activation", self.activation)(z).astype(narrow)}
+        if "h" in self.results:  # Or XLA would write it in float32 too, for the next residual sum.
+            results["h"] = jax.lax.optimization_barrier(h)
         results |= {name: array.astype(narrow) for name, array in (("z", z), ("u", u)) if name in self.results}
         if "sum" in self.results:
             y = results["y"]
