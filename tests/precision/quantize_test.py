@@ -236,7 +236,7 @@ class ModelsTest(QuantizeTestCase):
         ("subtracted", lambda y, x: 1 - y / 2),
         ("scaled_after_the_residual", lambda y, x: (y + x + 1) * W["a"][0]),
         ("two_residuals", lambda y, x: y + x + jnp.sin(x)),
-        ("norm_after_the_activation", lambda y, x: jax.nn.mish(y) * W["a"][0] + 1),
+        ("norm_after_the_activation", lambda y, x: jax.nn.relu(y) * W["a"][0] + 1),
         ("zero_gain", lambda y, x: y * 0 + W["a"][0] + x),
     )
     def test_steps_after_a_layer(self, steps):
