@@ -112,6 +112,10 @@ class GatesTest(parameterized.TestCase):
         self.assertRegex(next(miss.reason for miss in misses if miss.pattern == "gate"), reason)
         self.assertEqual(passes(jconv.accelerate(f), operands()), 0)
 
+    def test_an_image_without_rows(self):
+        gradient = jax.grad(lambda a: jconv.accelerate(block)(a).sum())(operands((2, 0, 6, C)))
+        np.testing.assert_array_equal(gradient["s"], 0)
+
     def test_it_is_found_in_efficientnet(self):
         network = models.NETWORKS["efficientnet_b0"].shrunk()
         variables = jax.eval_shape(network.model.init, jax.random.key(0), x := np.ones(network.shape, "float32"))

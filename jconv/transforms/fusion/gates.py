@@ -31,7 +31,9 @@ _BY_X, _PRODUCT = 1, 2  # The passes, beside those of the sums.
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     h, *gate = sorted(op.inputs, key=lambda value: value.aval.shape != op.outputs[0].aval.shape)
     shape = h.aval.shape
-    if not card.current() or not graph.is_free(op) or op.is_backward or not all(isinstance(n, int) for n in shape):
+    if not card.current() or not graph.is_free(op) or op.is_backward:
+        return None
+    if not all(isinstance(n, int) and n for n in shape):
         return None
     axes = [i for i, n in enumerate(gate[0].aval.shape) if n == 1] if gate else op.params["axes"]
     kept = [i for i, n in enumerate(shape) if i not in axes and n > 1]
