@@ -58,23 +58,35 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     nothing = lambda array: ad.Zero(jax.typeof(array).to_tangent_aval())
     others = (nothing(each) if name in norm.addends else each for name, each in zip(norm.given[1:], primals[1:]))
     arrays = map(ad.instantiate_zeros, (stream, *others, *kept, *tangents))
-    return results, [*tangent_p.bind(*arrays, moving=len(tangents), **params), *map(nothing, kept)]
+    hands_on = not all(isinstance(each, ad.Zero) for each in _terms_of_the_stream(norm, tangents))
+    found = tangent_p.bind(*arrays, moving=len(tangents), **params | {"hands_on": hands_on})
+    return results, [*found, *map(nothing, results[len(found) :])]
+
+
+def _terms_of_the_stream(norm: Norm, by_operand: Sequence[Any]) -> Sequence[Any]:
+    return by_operand[: 1 + len(norm.addends) * norm.has_branch]
 
 
 ad.primitive_jvps[norm_p] = _jvp
 
 
 def batch(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
-    """Examples that share their vectors are more images. Otherwise each needs sums of its own, which XLA takes."""
-    norm, count = params["work"], axis_data.size
+    """A stream whose terms the examples share stays one."""
     if all(axis is None for axis in axes):
         results = primitive.bind(*arrays, **params)
         return results, [None] * len(results)
-    first = -params["moving"] if primitive is tangent_p else 0
-    hands_on_x = primitive is not grads_p and params.get("hands_on") and not norm.has_branch
-    if hands_on_x and axes[first] is None:  # What is handed on stays one.
-        results, found = batch(primitive, axis_data, arrays, axes, **params | {"hands_on": False})
-        return trio.with_handed(results, arrays[first]), trio.with_handed(found, None)
+    norm, first = params["work"], -params["moving"] if primitive is tangent_p else 0
+    hands_on = primitive is not grads_p and params.get("hands_on")
+    if not hands_on or any(axis is not None for axis in _terms_of_the_stream(norm, axes[first:])):
+        return _batch_all(primitive, axis_data, arrays, axes, **params)
+    (y, *rest), _ = _batch_all(primitive, axis_data, arrays, axes, **params | {"hands_on": norm.has_branch})
+    kept = rest[norm.has_branch :]
+    return [y, norm.stream(dict(zip(norm.given, arrays[first:]))), *kept], [0, None, *[0] * len(kept)]
+
+
+def _batch_all(primitive: Any, axis_data: Any, arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    """Examples that share their vectors are more images. Otherwise each needs sums of its own, which XLA takes."""
+    norm, count = params["work"], axis_data.size
     is_shared = [norm.role(name) == "w" for name in norm.given]
     are_alike = primitive is norm_p and all(axis is None for axis, shared in zip(axes, is_shared) if shared)
     if not (are_alike and isinstance(count, int) and count and jax.sharding.get_abstract_mesh().empty):

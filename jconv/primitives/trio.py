@@ -68,8 +68,13 @@ def define(
 
     def tangent_transpose(cotangents: Sequence[Any], *arrays: Any, moving: int, **params: Any) -> list[Any]:
         known, params = arrays[:-moving], _unless_zero(cotangents[-1], params)
-        given = map(ad.instantiate_zeros, cotangents[: 1 + params.get("hands_on", False)])
-        found = zip(grads_p.bind(*known, *given, moving=moving, **params), arrays[-moving:])
+        if isinstance(cotangents[0], ad.Zero) and params.pop("hands_on", False):  # Zero times a NaN in `y` is no zero.
+            handing = lambda *moved: handed(*moved, *known[moving:-_KEPT], **params)
+            gradients = jax.vjp(handing, *known[:moving])[1](cotangents[1])
+        else:
+            given = map(ad.instantiate_zeros, cotangents[: 1 + params.get("hands_on", False)])
+            gradients = grads_p.bind(*known, *given, moving=moving, **params)
+        found = zip(gradients, arrays[-moving:])
         return [None] * len(known) + [grad if ad.is_undefined_primal(array) else None for grad, array in found]
 
     def grads_transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:

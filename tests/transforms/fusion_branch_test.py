@@ -100,6 +100,24 @@ class BranchTest(FusionTestCase):
     def test_under(self, transform):
         self.assert_leaves_agree(transform, whole, operands())
 
+    def test_the_stream_does_not_depend_on_the_norms_gain(self):
+        def by_the_gain(f):
+            def run(a):
+                of_g = lambda g: f(a | {"g": g})
+                mapped = jax.vmap(of_g, out_axes=(0, None))(jnp.stack([a["g"], -a["g"]]))
+                return mapped, jax.jvp(lambda g: (of_g(g)[0], jnp.sqrt(0 * of_g(g)[1])), [a["g"]], [a["g"]])
+
+            return run
+
+        self.assert_leaves_agree(by_the_gain, unpacked(lambda x, h, g: (standard(s := x + wide(h)) * g, s)), operands())
+
+    @parameterized.parameters(lambda x, h: x, lambda x, h: x + 0.5 * (wide(h) + np.ones(C, "float32")))
+    def test_a_norm_that_the_loss_ignores_gives_it_no_nan(self, stream):
+        f, arrays = unpacked(lambda x, h: (standard(s := stream(x, h)), 2 * s)), operands()
+        arrays["x"] = arrays["x"].at[0, 0, 0].set(np.inf)
+        self.assertLen(norms(jconv.accelerate(f), arrays), 1)
+        self.assert_leaves_agree(lambda f: jax.grad(lambda a: f(a)[1][1:].sum()), f, arrays)
+
     @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
     def test_a_split_batch(self, kind):
         with under_a_mesh(kind):
