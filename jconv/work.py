@@ -195,9 +195,7 @@ class Work:
         u = bare.astype(wide) + self.spread(arrays["bias"], "y") if "bias" in arrays else bare.astype(wide)
         z = u * self.spread(arrays["gain"], "y") if "gain" in arrays else u
         z = z + arrays["residual"].astype(wide) if "residual" in arrays else z
-        results = {"y": activations.resolve("activation", self.activation)(z).astype(narrow)}
-        if "h" in self.results:  # Or XLA would write it in float32 too, for the next residual sum.
-            results["h"] = jax.lax.optimization_barrier(h)
+        results = {"h": h, "y": activations.resolve("activation", self.activation)(z).astype(narrow)}
         results |= {name: array.astype(narrow) for name, array in (("z", z), ("u", u)) if name in self.results}
         if "sum" in self.results:
             y = results["y"]

@@ -105,6 +105,8 @@ class Plan:
         work = self.problem.work
         arrays = dict(zip(work.operands, operands))
         results = run_kernels(arrays) if self.is_whole else work.reference(arrays, run_kernels)
+        if "h" in work.results and not self.is_whole:  # Or XLA would write it in float32 too, for the next sum.
+            results = {**results, "h": jax.lax.optimization_barrier(results["h"])}
         return [results[name] for name in work.results]
 
 

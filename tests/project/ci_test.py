@@ -16,13 +16,10 @@ class CoverageTest(parameterized.TestCase):
         with mock.patch.dict(compile_kernels.SAMPLES, pallas_rows=[]):
             self.assertEqual(compile_kernels.kernels_without_samples(), ["pallas_rows"])
 
-    @parameterized.parameters(
-        ("sm_100", 0, True, 0), ("sm_100", 8, True, 1), ("sm_100", 8, False, 0), ("sm_90", 0, True, 1)
-    )
-    def test_a_default_kernel_must_be_compiled_for_its_card_without_spills(self, card, spilled, is_default, count):
+    @parameterized.parameters(("sm_100", 0, 0), ("sm_100", 8, 1), ("sm_90", 0, 1))
+    def test_a_kernel_must_be_compiled_for_its_card_without_spills(self, card, spilled, count):
         def assemble(*_):
             os.write(1, f"Compiling 'k' for '{card}a'\n {spilled} bytes spill stores\nUsed 255 registers".encode())
-            return is_default
 
         sample = compile_kernels.SAMPLES["pallas_rows"][0]._replace(kernels=1)
         with mock.patch.object(compile_kernels, "compile_sample", assemble):
