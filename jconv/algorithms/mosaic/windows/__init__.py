@@ -104,6 +104,8 @@ def why_not(problem: Problem) -> str | None:
         return f"its strides make more than {_MOST_PHASES} phases"
     if spec.batch * max(map(math.prod, (spec.size, spec.out_size))) >= 2**30:
         return "it counts positions in an int32"
+    if math.prod(spec.stride) * max(spec.in_channels, spec.out_channels) >= 2**30:
+        return "it counts the channels of a whole stride in an int32"
     return None
 
 
