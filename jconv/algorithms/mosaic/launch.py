@@ -69,10 +69,10 @@ def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
     return [index, *digits[::-1]]
 
 
-def added(shares: Sequence[jax.Array]) -> list[jax.Array]:
-    """The sums of blocks' shares, along the first axis. As one reduction, they take one launch."""
+def added(shares: Sequence[jax.Array], axis: int = 0) -> list[jax.Array]:
+    """The sums of blocks' shares, which have one shape. As one reduction, they take one launch."""
     zeros = [np.float32(0)] * len(shares)
-    return lax.reduce(list(shares), zeros, lambda a, b: list(map(lax.add, a, b)), [0]) if shares else []
+    return lax.reduce(list(shares), zeros, lambda a, b: list(map(lax.add, a, b)), [axis]) if shares else []
 
 
 def run_kernel(

@@ -49,7 +49,8 @@ def run(arrays: Mapping[str, jax.Array], tiling: Tiling, interpret: bool) -> dic
         **form.launch_options(tiling, interpret),
     )
     results = dict(zip(written, outputs))
-    sums = {name: results[name].reshape(norm.shape(name)[0], -1, norm.spec.channels).sum(1) for name in summed(norm)}
+    shares = [results[name].reshape(norm.shape(name)[0], -1, norm.spec.channels) for name in summed(norm)]
+    sums = dict(zip(summed(norm), launch.added(shares, 1)))
     return results | sums | {name: {**arrays, **results}[original] for name, original in copies.items()}
 
 
