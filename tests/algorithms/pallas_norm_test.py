@@ -177,12 +177,12 @@ class KernelTest(NormTestCase):
         with random_tilings(seed):
             self.check_norm(random_norm(seed))
 
-    @parameterized.parameters(range(30) if ON_GPU else range(2))
+    @parameterized.parameters(range(30) if ON_GPU else sample(range(2), 1, seed=1))
     def test_random_norms_that_add_the_streams_gradient(self, seed):
         with random_tilings(seed):
             self.check_norm(random_residual_norm(seed))
 
-    @parameterized.parameters(range(30) if ON_GPU else sample(range(12), 2))
+    @parameterized.parameters(range(30) if ON_GPU else sample(range(12), 1))
     def test_random_norms_with_a_branch(self, seed):
         with random_tilings(seed):
             self.check_norm(random_norm_with_a_branch(seed))

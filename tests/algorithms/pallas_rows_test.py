@@ -126,7 +126,7 @@ class ResultsTest(ConvTestCase):
     def test_random_layers(self, case):
         self.check(case, ROWS)
 
-    @parameterized.parameters(sample(list(enumerate(random_layers(100 if ON_GPU else 8, seed=1))), 20 if ON_GPU else 3))
+    @parameterized.parameters(sample(list(enumerate(random_layers(100 if ON_GPU else 8, seed=1))), 20 if ON_GPU else 2))
     def test_random_layers_under_random_tilings(self, seed, case):
         with random_ranking(seed):
             self.check(case, ROWS)

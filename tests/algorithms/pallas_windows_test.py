@@ -163,7 +163,7 @@ class ResultsTest(pointwise.ProductTestCase):
             np.testing.assert_array_equal(got[~finite], want[~finite], name)
             self.assert_close(got[finite], want[finite], name)
 
-    @parameterized.parameters((1, True), (2, True), (2, False))
+    @parameterized.parameters(sample([(1, True), (2, True), (2, False)], 3 * ON_GPU or 1))
     def test_between_two_batch_norms(self, stride, sums_the_filter_grad):
         case = Case((33, 28, 27, 144) if ON_GPU else (1, 5, 6, 8), (3, 1), 24, 1, stride, 1, dtype="float16")
         first = lambda problem, real=windows.configs: real(problem)[

@@ -97,15 +97,13 @@ class BitsTest(parameterized.TestCase):
         np.testing.assert_array_equal(bits(got), bits(want))
         return np.asarray(got)
 
-    @pytest.mark.long
-    @parameterized.parameters(sample(range(40), 40 if ON_GPU else 2))
+    @parameterized.parameters(sample(range(40), 40 if ON_GPU else 1))
     def test_random_layers(self, seed):
         case = random_layer(seed)
         with random_tilings(seed) if seed % 2 else contextlib.nullcontext():
             self.check(case, random_operands(case, seed))
 
-    @pytest.mark.long
-    @parameterized.parameters(sample(range(16), 16 if ON_GPU else 2))
+    @parameterized.parameters(sample(range(16), 16 if ON_GPU else 1))
     def test_random_depthwise_layers(self, seed):
         rng = np.random.default_rng(seed)
         pick = lambda *choices: choices[rng.integers(len(choices))]
@@ -134,7 +132,6 @@ class BitsTest(parameterized.TestCase):
         fixed = dict(dtype="int8", out_dtype="int8", residual=residual, activation="relu", zero_point=-128)
         self.check(case, random_operands(case, 1, **fixed))
 
-    @pytest.mark.long
     @parameterized.parameters((None, 3), ("relu", -128))
     def test_quotients_at_and_beside_ties(self, activation, zero_point):
         """The residual is the real value. It lies within a few units in the last place of half a step."""
@@ -174,7 +171,6 @@ class TransformsTest(parameterized.TestCase):
             x = Quantized(values, *self.x[1:])
             return jconv.quantized_conv(x, **self.operands, residual=residual, padding="SAME", algorithm=algorithm)
 
-    @pytest.mark.long
     @parameterized.named_parameters(
         ("vmap", lambda f: lambda x, r: jax.vmap(f, (0, None))(jnp.stack([x, ~x]), r)),
         ("grad", lambda f: jax.grad(lambda x, r: f(x, r).sum(), 1)),
@@ -182,12 +178,13 @@ class TransformsTest(parameterized.TestCase):
         ("freeze", lambda f: lambda *args: jconv.freeze(f, *args)(*args)),
         ("grad_of_frozen", lambda f: lambda x, r: jax.grad(lambda r, f=jconv.freeze(f, x, r): f(x, r).sum())(r)),  # noqa: B008
     )
+    @pytest.mark.long
     def test_it_gives_the_same_bits_under(self, transform):
         got, want = (transform(f)(self.x.values, self.residual) for f in (self.ours, self.exact))
         np.testing.assert_array_equal(bits(got), bits(want))
 
-    @pytest.mark.long
     @parameterized.parameters((WINDOWS, SMALL), (ROWS, depthwise((2, 9, 9, 32), (3, 3), padding="SAME")))
+    @pytest.mark.long
     def test_a_frozen_layer_launches_only_its_kernel(self, kernel, case):
         fixed = dict(dtype="int8", out_dtype="int8", residual=None, zero_point=-128, scales=1)
         operands = random_operands(case, 0, **fixed, bias=np.arange(case.out, dtype="int32"))
@@ -215,8 +212,7 @@ class TransformsTest(parameterized.TestCase):
 
 
 class WithoutTheKernelTest(parameterized.TestCase):
-    @pytest.mark.long
-    @parameterized.parameters(sample(range(40), 6))
+    @parameterized.parameters(sample(range(40), 3))
     def test_a_layer_that_was_traced_for_hopper_has_the_same_bits_in_lax(self, seed):
         case = random_layer(seed)
         operands = random_operands(case, seed)

@@ -21,7 +21,7 @@ from jconv import compat, formulas
 from jconv.algorithms.mosaic import activations
 from jconv.ir import elementwise
 from tests.algorithms.pallas_rows_fused_test import RTOL, recording_fused_kernels
-from tests.cases import ON_GPU, ConvTestCase, random
+from tests.cases import LONG, ON_GPU, ConvTestCase, random
 from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, straight_through, unpacked, walk
 
 
@@ -153,6 +153,7 @@ LAYERS = {
     "pallas_rows": dict(w=(3, 3, 1, 16), groups=16, padding=1),
     "pallas_pointwise": dict(w=(1, 1, 16, 24), groups=1, padding=0),
 }
+_INTERPRETED = list(LAYERS)[0 if ON_GPU or LONG else -1 :]  # The first takes the interpreter five times as long.
 
 
 def layer(algorithm, before, after, by=None):
@@ -199,11 +200,11 @@ class KernelTest(ConvTestCase):
         assert_at_points(jax.jit(functools.partial(value_and_slope, f))(POINTS), exactly(name), 4e-6)
         self.assertLen(self.taken, 2)
 
-    @parameterized.product(algorithm=list(LAYERS), name=STOCK if ON_GPU else ["leaky_relu"])
+    @parameterized.product(algorithm=_INTERPRETED, name=STOCK if ON_GPU else ["leaky_relu"])
     def test_at_both_ends_of_a_layer(self, algorithm, name):
         self.check(algorithm, getattr(nn, name), nn.mish, arrays_of(algorithm))
 
-    @parameterized.parameters(*LAYERS)
+    @parameterized.parameters(_INTERPRETED)
     def test_what_it_makes_of_the_zeros_beyond_an_edge_stays_out(self, algorithm):
         x, w, s, b = arrays_of(algorithm)
         self.check(algorithm, lambda x: jnp.sqrt(x + 1), nn.elu, (np.abs(x) + 20, w, np.abs(s), b - 4))

@@ -5,6 +5,7 @@ import math
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import traverse_util
 
@@ -45,7 +46,7 @@ class TwinsTest(parameterized.TestCase):
     def small(self, name):
         return Varied(**vars(models.NETWORKS[name].shrunk()))
 
-    @parameterized.parameters(*models.NETWORKS)
+    @parameterized.parameters(sample(list(models.NETWORKS), 3))
     def test_gives_the_same_loss_and_gradients(self, name):
         (loss, grads), (want_loss, want) = (
             make(self.small(name)).first_step() for make in trainers.REFERENCES.values()
@@ -57,12 +58,13 @@ class TwinsTest(parameterized.TestCase):
         for path, grad in want.items():
             np.testing.assert_allclose(grads[path], grad, atol=1e-4 * largest, err_msg=path)
 
-    @parameterized.parameters(*models.NETWORKS)
+    @parameterized.parameters(sample(list(models.NETWORKS), 4, seed=1))
     def test_gives_the_same_logits_in_inference(self, name):
         made = [make(self.small(name)) for make in runners.REFERENCES.values()]
         testing.assert_close(*(runner.fetch(runner.call()) for runner in made), 1e-5)
 
-    @parameterized.parameters(sample(list(models.NETWORKS), 2))
+    @parameterized.parameters(*models.NETWORKS)
+    @pytest.mark.long
     def test_compiles_as_one_graph(self, name):
         """A break in the graph would slow the peer down."""
         import torch

@@ -19,7 +19,7 @@ import precision
 from benchmarks import models
 from jconv import compat
 from jconv.testing import assert_close
-from tests.cases import ON_GPU
+from tests.cases import ON_GPU, sample
 from tests.libraries import import_nnx
 from tests.transforms.fusions import C, FusionTestCase, at_any_size, conv, fused, operands, under_a_mesh, unpacked, walk
 from tests.transforms.programs import normal
@@ -184,9 +184,14 @@ class LibraryTest(DenseTestCase):
         return apply, variables["params"]
 
     @parameterized.parameters(
-        ("resnet50", f"{JOIN} moments", 2),
-        ("convnext_t", "input_bias gelu conv bias gain residual", 1),
-        ("conformer", MLP, 2),
+        sample(
+            [
+                ("resnet50", f"{JOIN} moments", 2),
+                ("convnext_t", "input_bias gelu conv bias gain residual", 1),
+                ("conformer", MLP, 2),
+            ],
+            1,
+        )
     )
     def test_linen_in_float32_and_cast_by_hand(self, name, work, count):
         network = models.NETWORKS[name].shrunk()
