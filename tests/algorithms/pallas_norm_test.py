@@ -72,8 +72,11 @@ def random_norm_with_a_branch(seed):
 
 
 def operands(norm, offset=1):
+    """No gain is near zero. Such a channel's `dx` is one mean alone, whose terms may cancel beyond float32's digits."""
     arrays = {name: random(norm.shape(name), seed=i) for i, name in enumerate(norm.given)}
     arrays["x"] += offset
+    if "scale" in arrays:
+        arrays["scale"] += np.copysign(0.1, arrays["scale"])
     return {name: array.astype(norm.dtype(name)) for name, array in arrays.items()}
 
 
