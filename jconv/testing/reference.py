@@ -96,7 +96,7 @@ class Indexer:
                 outputs.append(out[inside])
                 inputs.append(read[inside])
             index = tuple(k - 1 - t for k, t in zip(self.taps, tap)) if self.flip else tap
-            yield index, (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs))
+            yield index, _cells(outputs), _cells(inputs)
 
     def canonical(self, array: ArrayLike, role: str) -> np.ndarray:
         array = np.einsum(f"{self.letters[role]}->{self._order(role)}", as_float64(array))
@@ -112,6 +112,14 @@ class Indexer:
 
     def _order(self, role: str) -> str:
         return self.spatial + "IO" if role == "w" else "N" * ("N" in self.letters[role]) + self.spatial + "C"
+
+
+def _cells(positions: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    """Every image at these positions of each axis. Where they rise evenly it takes slices, which copy nothing."""
+    steps = [np.unique(np.diff(each)) for each in positions]
+    if not all(each.size and step.size <= 1 and (step > 0).all() for each, step in zip(positions, steps)):
+        return slice(None), *np.ix_(*positions)
+    return slice(None), *(slice(each[0], each[-1] + 1, *step) for each, step in zip(positions, steps))
 
 
 def _letters(layout: Any, rank: int) -> Sequence[str]:
