@@ -89,7 +89,7 @@ def product_us(tiling: Product, k: Constants = H100) -> float:
     each_byte = k.moved * (1 + k.misaligned * (tiles > 1 and columns % 32 > 0)) / arch.bytes_per_us
     shares = 8 * CONSUMERS * tiling.lanes * tiles * math.prod(tiling.joint_shape) * config.is_joint
     ends = k.launch_us + k.sum_us * (bool(names.totals) + config.is_joint) + shares / arch.bytes_per_us
-    return slowest(k, *on_chip, 2 * count * moved * each_byte) + ends
+    return slowest(k.sharpness, *on_chip, 2 * count * moved * each_byte) + ends
 
 
 def _turn(tiling: Product, k: Constants) -> float:
@@ -125,7 +125,7 @@ def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:
     on_chip = [rows * tiles / min(arch.cores, tiles * tiling.lanes) * each / arch.cycles_per_us for each in cycles]
     moved = 2 * rows * (inputs * len(sources(work, "x")) + outputs * len(sources(work, "dy")))
     shares = 8 * tiling.lanes * tiles * config.inputs * config.outputs
-    return slowest(k, *on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + k.launch_us
+    return slowest(k.sharpness, *on_chip, moved / arch.bytes_per_us) + shares / arch.bytes_per_us + k.launch_us
 
 
 def _vectors(work: Work, role: str) -> int:
@@ -139,6 +139,6 @@ def _instructions(work: Work, role: str, k: Constants) -> float:
     return _vectors(work, role) + 1.5 * len(sources(work, "x" if role == "x" else "dy")) + activating
 
 
-def slowest(k: Constants, *times: float) -> float:
+def slowest(sharpness: float, *times: float) -> float:
     """Units that work side by side still wait for each other, the more the closer their times are."""
-    return sum(time**k.sharpness for time in times) ** (1 / k.sharpness)
+    return sum(time**sharpness for time in times) ** (1 / sharpness)

@@ -157,12 +157,15 @@ def _margins(layer: ConvSpec) -> list[int]:
 
 def inside(box: Box, starts: Sequence[Index], strides: Box, sizes: Box, shape: tuple[int, ...]) -> jax.Array:
     """Which of a panel's rows lie in an array of `sizes`, if its box starts at `starts` and moves by `strides`."""
-    row, below, tests = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=LAYOUT), math.prod(box), []
-    for cells, start, stride, size in zip(*map(swapped, (box, starts, strides, sizes))):
-        below //= cells
-        place = (lax.shift_right_logical(row, np.int32(below.bit_length() - 1)) & (cells - 1)) * stride + start
-        tests.append(place < size)
+    row = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=LAYOUT)
+    tests = [cell_of(row, box, axis) * strides[axis] + starts[axis] < sizes[axis] for axis in swapped(range(len(box)))]
     return functools.reduce(lax.bitwise_and, tests)
+
+
+def cell_of(row: jax.Array, box: Box, axis: int) -> jax.Array:
+    """Where a panel's row lies along one axis of its box."""
+    below = math.prod(swapped(box)[swapped(range(len(box))).index(axis) + 1 :])
+    return lax.shift_right_logical(row, np.int32(below.bit_length() - 1)) & (box[axis] - 1)
 
 
 def smem(leading: Box, box: Box, width: int, dtype: np.dtype) -> Any:

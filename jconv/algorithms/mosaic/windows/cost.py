@@ -9,7 +9,7 @@ import math
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
-from jconv.algorithms.mosaic.pointwise.cost import PRODUCTS_PER_CYCLE
+from jconv.algorithms.mosaic.pointwise.cost import PRODUCTS_PER_CYCLE, slowest
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, PANEL, ROWS
 from jconv.algorithms.mosaic.windows.tiling import Cover, FilterGrad, Product, folded_size
 from jconv.algorithms.portable.common import cdiv
@@ -80,7 +80,8 @@ def kernel_us(tiling: Product, k: Constants = HOPPER) -> float:
 
     results = math.prod(cover.written) * cover.layer.out_channels
     moved = k.moved * (tiling.itemsize * math.prod(cover.layer.x_shape) + bytes_per_result(tiling) * results)
-    return _slowest(k, cdiv(tiles * tiling.lanes, arch.cores) * block / arch.cycles_per_us, moved / arch.bytes_per_us)
+    on_chip = cdiv(tiles * tiling.lanes, arch.cores) * block / arch.cycles_per_us
+    return slowest(k.sharpness, on_chip, moved / arch.bytes_per_us)
 
 
 def filter_grad_us(tiling: FilterGrad) -> float:
@@ -152,8 +153,4 @@ def _step_cycles(rows: int, run_bytes: int, columns: int, copied: int, stages: i
     tensor = k.product * rows * run_bytes / 2 * columns / PRODUCTS_PER_CYCLE
     smem = k.smem * (rows + rows / ROWS * columns + copied) * run_bytes / _SMEM_BYTES_PER_CYCLE
     copying = k.copy * copied
-    return _slowest(k, max(tensor, smem), max(copying, (copying + k.latency) / (stages - 1))) + k.step
-
-
-def _slowest(k: Constants, *times: float) -> float:
-    return sum(time**k.sharpness for time in times) ** (1 / k.sharpness)
+    return slowest(k.sharpness, max(tensor, smem), max(copying, (copying + k.latency) / (stages - 1))) + k.step

@@ -85,8 +85,7 @@ def _rows_of_offsets(tiling: Product, top: list[jax.Array]) -> jax.Array:
     box, found = tiling.cover.box, np.int32(0)
     row = plgpu.broadcasted_iota(jnp.int32, (math.prod(box), _RUN), 0, layout=LAYOUT)
     for axis, border in enumerate(cast(QuantizedWork, tiling.work).borders, 1):
-        below = math.prod(box[axis + 1 :]) * (box[0] if axis == 1 else 1)  # The first axis lies outside the images.
-        output = top[axis] + (lax.shift_right_logical(row, np.int32(below.bit_length() - 1)) & (box[axis] - 1))
+        output = top[axis] + boxes.cell_of(row, box, axis)
         found = found * len(border.outputs) + border.row(output)
     return cast(jax.Array, found)
 
