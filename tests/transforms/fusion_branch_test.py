@@ -2,7 +2,6 @@
 
 import functools
 import unittest
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,9 @@ import jconv
 import precision
 from benchmarks import models
 from jconv import compat
-from jconv.algorithms.mosaic import norm as kernel
-from jconv.algorithms.portable import norm as plain
 from jconv.testing import assert_close
-from tests.transforms.fusion_norm_test import C, norms, standard
-from tests.transforms.fusions import FusionTestCase, under_a_mesh, unpacked, walk
+from tests.transforms.fusion_norm_test import C, PlainNormTestCase, norms, standard
+from tests.transforms.fusions import under_a_mesh, unpacked, walk
 from tests.transforms.programs import normal
 
 HALF_RTOL = 2e-3
@@ -61,15 +58,7 @@ NEAR_MISSES = {
 }
 
 
-class BranchTest(FusionTestCase):
-    """The kernel has tests of its own, so here lax's ops stand in for it."""
-
-    def setUp(self):
-        super().setUp()
-        self.enter_context(jconv.options(algorithm="pallas_norm", interpret=True, tuning="heuristic"))
-        self.enter_context(mock.patch.object(kernel, "run", plain.run))
-        self.enter_context(mock.patch.object(compat, "HAS_GPU_INTERPRETER", True))
-
+class BranchTest(PlainNormTestCase):
     def assert_leaves_agree(self, transform, f, arrays):
         got, want = (jax.tree.leaves(jax.jit(transform(each))(arrays)) for each in (jconv.accelerate(f), f))
         for a, b in zip(got, want, strict=True):

@@ -150,7 +150,7 @@ def norms(f, *args):
     return [" ".join(op.params["work"].fused_steps) for op in walk(f, *args) if op.name == "jconv_norm"]
 
 
-class PatternTest(FusionTestCase):
+class PlainNormTestCase(FusionTestCase):
     """The kernel has tests of its own, so here lax's ops stand in for it."""
 
     def setUp(self):
@@ -159,6 +159,8 @@ class PatternTest(FusionTestCase):
         self.enter_context(mock.patch.object(kernel, "run", plain.run))
         self.enter_context(mock.patch.object(compat, "HAS_GPU_INTERPRETER", True))
 
+
+class PatternTest(PlainNormTestCase):
     @parameterized.parameters(*NORMS)
     def test_finds(self, name):
         f, steps = unpacked(NORMS[name][0]), NORMS[name][1]
