@@ -20,7 +20,7 @@ from benchmarks import timing
 from jconv import testing
 from jconv.errors import by
 
-_WORKERS = flags.DEFINE_integer("processes", os.cpu_count(), "How many compile at once.", lower_bound=1)
+_WORKERS = flags.DEFINE_integer("workers", os.cpu_count(), "Processes that compile at once.", lower_bound=1)
 
 _X_SCALE, _OUT_SCALE, _ZERO_POINT = 1 / 128, 1 / 32, -128
 

@@ -1,7 +1,7 @@
 """Compiles a sample of every kernel to machine code for cards that are absent: `python -m tools.compile_kernels`.
 
-It fails if a kernel spills registers. It needs JAX's CUDA plugin and NVIDIA's compiler,
-but no driver; `.ci/run kernels` installs them.
+It fails if a kernel spills registers. It needs JAX's CUDA plugin and NVIDIA's compiler, but no driver;
+`.ci/run kernels` installs them.
 """
 
 import concurrent.futures
