@@ -58,8 +58,8 @@ def quantized_conv(
       out_scale: the result's scale: a number, or (out,).
       out_zero_point: the result's zero point.
       **keywords: as in `conv`. With `out_scale`, `out_dtype` is `x`'s by default. Without, it is a float dtype, or
-        int32 at the scale `x.scale * w.scale`: a coarser one if a float bias, the residual or the activation would not
-        fit that.
+        int32 at the scale `x.scale * w.scale`: another if a float bias, the residual or the activation would not fit
+        that.
 
     Returns:
       A `Quantized`; a plain array for a float `out_dtype`. That has gradients by the scales, a float residual and a
@@ -127,14 +127,15 @@ class QuantizedLayer:
         role = ROLES[pass_name][2]
         with jax.named_scope(FULL_PRECISION_SCOPE):
             scale = self.x.scale.reshape(()) * _placed(call, role, self.w.scale)
-            bias = None if self.bias is None else _bias(call, role, self.bias, scale, self.w)
+            bias = None if self.bias is None else _bias(call, role, self.bias, scale, self.x, self.w)
             steps = self._steps(call, role, scale, bias)
             is_int32 = steps.out_scale is None and steps.out_dtype == jnp.int32
             y = None if is_int32 or pass_name != "forward" else quantized_steps.forward(call, self.x, self.w, steps)
             if y is None:
                 sums, y = _real_values(*exact_sums(call, pass_name, self.x, self.w), steps)
                 if is_int32:
-                    return _in_int32(sums, y, steps, bias)
+                    is_arbitrary = _is_blank(self.x).reshape(()) | _placed(call, role, _is_blank(self.w))
+                    return _in_int32(sums, y, steps, bias, is_arbitrary)
             if isinstance(y, Quantized):
                 return y
             if steps.out_scale is None:
@@ -179,14 +180,14 @@ def _real_values(sums: jax.Array, unbounded: jax.Array, steps: Steps) -> tuple[j
     return sums, activate("activation", steps.activation, real)
 
 
-def _in_int32(sums: jax.Array, real: jax.Array, steps: Steps, bias: "_Bias | None") -> Quantized:
+def _in_int32(sums: jax.Array, real: jax.Array, steps: Steps, bias: "_Bias | None", is_arbitrary: Any) -> Quantized:
     scale = steps.scale
     if steps.residual is not None or not activations.is_among(steps.activation, "relu"):
-        return quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+        return quantize(real, _scale_that_holds(real, scale, is_arbitrary), 0, jnp.int32)
     sums = activate("activation", steps.activation, sums)  # float32 would lose bits.
     if bias is None or bias.apart is False:
         return Quantized(sums, scale)
-    wide = quantize(real, _scale_that_holds(real, scale), 0, jnp.int32)
+    wide = quantize(real, _scale_that_holds(real, scale, is_arbitrary), 0, jnp.int32)
     return Quantized(jnp.where(bias.apart | (wide.scale != scale), wide.values, sums), wide.scale)
 
 
@@ -216,7 +217,7 @@ class _Bias(NamedTuple):
     apart: jax.Array | bool  # Where there are no steps, and the rest is all of it.
 
 
-def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any, w: Quantized) -> _Bias:
+def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any, x: Quantized, w: Quantized) -> _Bias:
     """A bias joins the sums in whole steps of `scale`, unless they cannot stand for it."""
     placed = lambda array: call.place(role, "bias", arguments.array("bias", array))
     if isinstance(bias, Quantized):
@@ -229,12 +230,23 @@ def _bias(call: ConvCall, role: Role, bias: Operand, scale: Any, w: Quantized) -
     else:
         real = given.astype(jnp.float32)
         steps = quantize(real, jnp.maximum(scale, _TINY), 0, jnp.int32).values
-        # A filter of zeros has a scale that nothing was fitted to, and that may be far too coarse.
-        spread = tuple(i for i in range(-w.ndim, 0) if i < -w.scale.ndim or w.scale.shape[i] == 1)
-        unused = (w.values.astype(jnp.int32) == w.zero_point).all(spread).reshape(w.scale.shape)
-        apart = ~(jnp.abs(real) < _MOST_STEPS * scale) | _placed(call, role, unused)
+        # Zeros have a scale that nothing was fitted to, and that may be far too coarse.
+        apart = ~(jnp.abs(real) < _MOST_STEPS * scale) | _placed(call, role, _is_zero(w)) | _is_blank(x).reshape(())
     steps = jnp.where(apart, 0, steps.astype(jnp.int32))
     return _Bias(steps, real - steps.astype(jnp.float32) * scale, apart)
+
+
+def _is_zero(operand: Quantized) -> jax.Array:
+    """For each scale, whether all its values stand for 0."""
+    scale = operand.scale
+    spread = tuple(i for i in range(-operand.ndim, 0) if i < -scale.ndim or scale.shape[i] == 1)
+    return (operand.values.astype(jnp.int32) == operand.zero_point).all(spread).reshape(scale.shape)
+
+
+def _is_blank(operand: Quantized) -> Any:
+    """For each scale, whether it is the 1 that `quantize` gives to zeros. Any other known scale spares the pass."""
+    is_one = operand.scale == 1
+    return is_one if is_known_zero(is_one) else is_one & _is_zero(operand)
 
 
 def _is_off_scale(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> jax.Array | bool:
@@ -254,12 +266,15 @@ def _is_off_scale(call: ConvCall, role: Role, bias: Quantized, scale: Any) -> ja
     return ~jnp.isclose(own, scale, rtol=1e-5, atol=0) | (zero != 0)
 
 
-def _scale_that_holds(real: jax.Array, scale: Any) -> jax.Array:
-    """`scale`, but coarser where int32 would not reach the largest finite value at it."""
+def _scale_that_holds(real: jax.Array, scale: Any, is_arbitrary: Any) -> jax.Array:
+    """`scale`, unless int32 would not reach the largest finite value at it, or it is arbitrary and would round one."""
     spread = None if scale.ndim == 0 else tuple(i for i in range(-real.ndim, 0) if scale.shape[i] == 1)
     real = lax.stop_gradient(jnp.where(jnp.isfinite(real), jnp.abs(real), 0))
     largest = real.max(spread, keepdims=spread is not None, initial=0)
-    return jnp.maximum(jnp.where(largest <= _MOST_STEPS * scale, scale, largest * 2.0**-30), _TINY)
+    holds = largest <= _MOST_STEPS * scale
+    if not is_known_zero(is_arbitrary):
+        holds &= ~is_arbitrary | (jnp.round(real / scale) * scale == real).all(spread, keepdims=spread is not None)
+    return jnp.maximum(jnp.where(holds, scale, largest * 2.0**-30), _TINY)
 
 
 def _checked_residual(residual: Operand, shape: tuple[int, ...]) -> jax.Array | Quantized:

@@ -223,6 +223,27 @@ class QuantizedConvTest(checks.VariantTestCase):
         y = jax.jit(lambda x, w: jconv.quantized_conv(x, w, **keywords))(x, w)
         np.testing.assert_allclose(y.dequantize() if isinstance(y, jconv.Quantized) else y, want, 2e-7)
 
+    @parameterized.parameters(
+        ("x", False, dict(out_dtype="float32")),
+        ("x", True, dict(out_scale=0.01)),
+        ("x", True, dict()),
+        ("x", False, dict(activation="relu6")),
+        ("w", True, dict()),
+    )
+    def test_the_scale_of_zeros_does_not_round_the_bias(self, zeros, is_traced, keywords):
+        x, w = (np.full((1, 1, 2), 0.0 if name == zeros else 100.0) for name in "xw")
+        x, w, bias = quantized(x), quantized(w.mT * [1, 2], axis=-1), np.float32([0.03, 1.21])
+        layer = lambda x, w: jconv.quantized_conv(x, w, bias, **keywords)
+        y = jax.jit(layer)(x, w) if is_traced else jax.jit(lambda: layer(x, w))()
+        np.testing.assert_allclose((y.dequantize() if isinstance(y, jconv.Quantized) else y).ravel(), bias, 1e-6)
+
+    def test_a_chosen_scale_rounds_the_bias_whatever_x_holds(self):
+        w, bias = jconv.Quantized(np.ones((1, 1, 1), "int8"), 0.5), np.float32([1.2])
+        layer = jax.jit(lambda x: jconv.quantized_conv(x, w, bias))
+        for value, scale, want in (0, 0.5, 5), (1, 1.0, 3):
+            y = layer(jconv.Quantized(np.full((1, 1, 1), value, "int8"), np.float32(scale)))
+            self.assertEqual((y.values.item(), y.scale), (want, scale / 2))
+
     def test_a_bias_that_does_not_fit_has_its_gradient(self):
         x, w = quantized(np.ones((1, 3, 1))), quantized(np.ones((2, 2, 1)) * [[1], [1e-9]], axis=1)
         layer = lambda bias: jconv.conv_transpose(x, w, bias, out_dtype="float32").sum()
