@@ -51,12 +51,20 @@ class RequestTest(parameterized.TestCase):
             dict(ambient="tensorfloat32", asked="highest", dtype="float32"),
             dict(ambient="highest", asked="highest", dtype="float16"),
             dict(ambient="F32_F32_F32", asked=None, dtype="float16"),
+            dict(ambient="TF32_TF32_F32", asked=None, dtype="float16"),
+            dict(ambient="TF32_TF32_F32", asked="highest", dtype="float32"),
+            dict(ambient="BF16_BF16_F32", asked="high", dtype="float32"),
         ],
         product=list(PRODUCTS),
     )
     def test_only_more_than_the_default_is_a_request(self, ambient, asked, dtype, product):
         with jax.default_matmul_precision(ambient):
             self.assert_products_in(dtype, functools.partial(PRODUCTS[product], precision=asked))
+
+    @parameterized.parameters((None, "float16"), ("highest", "float32"))
+    def test_a_routed_layer_under_an_ambient_algorithm(self, asked, dtype):
+        with jax.default_matmul_precision("TF32_TF32_F32"):
+            self.assert_products_in(dtype, jconv.accelerate(functools.partial(PRODUCTS["lax"], precision=asked)))
 
     @parameterized.parameters(
         ("F32_F32_F32",), ("BF16_BF16_F32",), (lax.DotAlgorithm(*[jnp.float32] * 3),), (("default", "highest"),)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jconv import promotion
 from jconv.errors import check_name, dtype_or_none
+from jconv.ir import precisions
 from jconv.layout import Layout
 from jconv.planning.options import AlgorithmLike
 
@@ -232,14 +233,13 @@ def layout(value: LayoutLike, rank: int) -> Layout:
 
 def precision(value: PrecisionLike) -> lax.Precision:
     """Resolves None from JAX's default now: by lowering time a `default_matmul_precision` block may have ended."""
-    levels = [lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST]
-    if value is None:
-        value = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    if value is None or value is precisions.ambient():
+        return precisions.nearest(precisions.ambient())  # Any more would pass for a request under `autocast`.
     is_preset = isinstance(value, str) and value in lax.DotAlgorithmPreset.__members__
     if is_preset or isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return lax.Precision.HIGHEST  # These are for matrix products; stay on the safe side.
     try:
-        return max((lax.Precision(item) for item in (value if _is_sequence(value) else [value])), key=levels.index)  # type: ignore[union-attr]
+        return precisions.nearest(tuple(map(lax.Precision, value if _is_sequence(value) else [value])))  # type: ignore[union-attr]
     except ValueError:
         raise ValueError(
             f"precision must be 'default', 'high', 'highest' or a lax.Precision, but is {value!r}"
