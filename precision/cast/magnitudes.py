@@ -30,7 +30,7 @@ class Interval(NamedTuple):
         return self.magnitude == 0 or float(limits.tiny) <= self.magnitude <= float(limits.max)
 
 
-_UNKNOWN, _MASK = Interval(-1, 1), Interval(0, 1)
+UNKNOWN, _MASK = Interval(-1, 1), Interval(0, 1)
 
 
 def is_known(value: Value) -> bool:
@@ -50,7 +50,7 @@ class Magnitudes:
     def __getitem__(self, value: Value) -> Interval:
         if value not in self._intervals and is_known(value):
             self._intervals[value] = _of_array(value.constant)
-        return self._intervals.get(value, _MASK if value.aval.dtype == jnp.bool_ else _UNKNOWN)
+        return self._intervals.get(value, _MASK if value.aval.dtype == jnp.bool_ else UNKNOWN)
 
     def join(self, value: Value, sources: Iterable[Value]) -> None:
         """Notes that `value` is made of the values of `sources`, unchanged."""
@@ -58,12 +58,16 @@ class Magnitudes:
 
     def follow(self, op: Op, operands: Sequence[Value]) -> Interval:
         """Notes and returns the interval of `op`'s results. An op without a rule only selects among `operands`."""
-        intervals = [self[value] for value in operands]
-        if (fill := op.params.get("fill_value")) is not None:
-            intervals.append(_of_array(fill))
-        result = _RULES.get(op.name, _hull)(*intervals)
-        self._intervals.update((value, result) for value in op.outputs if value.aval.dtype == jnp.float32)
+        return self.note(op, result_of(op, [self[value] for value in operands]))
+
+    def note(self, op: Op, result: Interval) -> Interval:
+        self._intervals.update((value, result) for value in op.outputs if value.dtype == jnp.float32)
         return result
+
+
+def result_of(op: Op, operands: Sequence[Interval]) -> Interval:
+    fill = op.params.get("fill_value")
+    return _RULES.get(op.name, _hull)(*operands, *([] if fill is None else [_of_array(fill)]))
 
 
 def _of_array(constant: object) -> Interval:
@@ -71,7 +75,7 @@ def _of_array(constant: object) -> Interval:
     array = np.real(np.asarray(constant))
     finite = np.isfinite(array)
     if not finite.any():
-        return _UNKNOWN
+        return UNKNOWN
     values = array if finite.all() else array[finite]
     return Interval(float(values.min()), float(values.max()))
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jconv.ir import call_primitives
+from jconv.ir import call_primitives, spellings
 from jconv.ir.program import Op, Program, Value, carries
 from jconv.rounding import FULL_PRECISION_SCOPE
 from jconv.transforms import products
@@ -28,6 +28,7 @@ from jconv.transforms.fusion.graph import VIEWS
 from jconv.transforms.products import PRODUCTS
 from precision.cast import magnitudes, repeats
 from precision.cast.requests import asks_for_precision, is_precise
+from precision.cast.scales import Scales
 from precision.policy import Policy, list_of
 
 CUSTOM_CALLS = call_primitives.WITH_RULES
@@ -109,7 +110,7 @@ def paint(
     exact: Sequence[bool] | None = None,
 ) -> Painting:
     """Paints `program`. `colours` are its inputs' (default: plain); `exact` says which outputs must be float32."""
-    painter = _Painter(Painting(policy, kept))
+    painter = _Painter(Painting(policy, kept), program)
     exact = [True] * len(program.outputs) if exact is None else exact
     painter.protect(program, exact)
     painter.colours.update((v, colour) for v, colour in zip(program.inputs, colours) if colour and is_float32(v))
@@ -122,13 +123,15 @@ def paint(
 
 
 class _Painter:
-    def __init__(self, painting: Painting) -> None:
+    def __init__(self, painting: Painting, program: Program) -> None:
         self.painting, self.policy = painting, painting.policy
         self.choices, self.colours, self.activations = painting.choices, painting.colours, painting.activations
         self.protected: set[Value] = set()
         self.gradients: set[Value] = set()  # What a backward pass gave, as it is or rearranged.
         self.users: dict[Value, list[Op]] = collections.defaultdict(list)
         self.magnitudes = magnitudes.Magnitudes()
+        self.scales = Scales(program, self.magnitudes, lambda op: self._list_of(op) in ("infer", "clear"))
+        self.largest = float(jnp.finfo(self.policy.dtype).max)
 
     def protect(self, program: Program, exact: Sequence[bool]) -> None:
         """The first sweep."""
@@ -171,6 +174,8 @@ class _Painter:
             return _as_it_is(op, reason)
         if op.name == "custom_linear_solve":
             return _as_it_is(op, _SOLVER)
+        if op.name in CUSTOM_CALLS and any(map(self._may_overflow, op.walk())):
+            return _as_it_is(op, self._out_of_range())  # Its rule is painted later, and would not know.
         if op.bodies:
             return self._enter(op)
         if (op.hidden or op.name == "call_exported") and self.painting.hides_a_product(op):
@@ -199,7 +204,7 @@ class _Painter:
         return _as_it_is(op, "in no list")
 
     def _allow(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
-        if any(self._colour(value) is Colour.EXTREME for value in op.inputs):
+        if any(self._colour(value) is Colour.EXTREME for value in op.inputs) or self._may_overflow(op):
             return _as_it_is(op, self._out_of_range())
         if op.name in PRODUCTS and not _computes_in_float32(op):
             return _as_it_is(op, "not a float32 product")
@@ -213,7 +218,12 @@ class _Painter:
         ]
         rounded = products.factors(op)
         reads = tuple(i < len(rounded) and is_float32(value) for i, value in enumerate(op.inputs))
+        self.magnitudes.note(op, self.scales[op.outputs[0]])
         return Decision("allow list", True, reads), colours
+
+    def _may_overflow(self, op: Op) -> bool:
+        """Whether `op` is a product, and constants take a factor or the result beyond half's range."""
+        return op.name in PRODUCTS and self.scales.exceed(self.largest, [*products.factors(op), *op.outputs])
 
     def _pass_on(self, op: Op) -> tuple[Decision, Sequence[Colour]]:
         for operand, result in zip(op.inputs, op.outputs):
@@ -288,8 +298,8 @@ class _Painter:
         if colour is not Colour.HALF:
             return colour
         # A rule is painted later, by its operands' dtypes alone, so large constants must not reach it in half.
-        if op.name in CUSTOM_CALLS and self.magnitudes[value].magnitude > math.sqrt(jnp.finfo(self.policy.dtype).max):
-            return Colour.WIDE
+        if op.name in CUSTOM_CALLS and self.magnitudes[value].magnitude > math.sqrt(self.largest):
+            return colour if spellings.looks_like_relu(op) else Colour.WIDE
         return Colour.PLAIN if index < carried.start or call_primitives.TABLE[op.name].fixed_types else colour
 
     def _is_residual_stream(self, value: Value) -> bool:
@@ -307,7 +317,7 @@ class _Painter:
             if op.outputs[0] in self.protected or len(users := self.users[op.outputs[0]]) != 1:
                 return False
             (op,) = users
-        return self._list_of(op) == "allow" and not self._held(op)
+        return self._list_of(op) == "allow" and not self._held(op) and not self._may_overflow(op)
 
     def _only_feeds_half_ops(self, op: Op) -> bool:
         if self._list_of(op) != "clear" or self.choices[op].half or self._held(op):

@@ -1,5 +1,7 @@
 """Constants that fit half one by one, and not together."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import lax
 
 import jconv
 import precision
-from tests.transforms.programs import relative_error
+from tests.transforms.programs import WRAPPERS, normal, relative_error
 
 ROW = np.array([[1], [0], [0], [0]], np.float32)
 
@@ -42,6 +44,54 @@ MASKINGS = {
     "into_a_checkpoint": lambda h, m: jax.checkpoint(lambda h, a: h + a + a)(h, m * -4e4),
     "into_a_scan": lambda h, m: lax.map(lambda pair: pair[0] + pair[1] + pair[1], (h, m * -4e4)),
     "into_a_custom_derivative": lambda h, m: masked(h + m * -4e4),
+}
+
+
+EYE, SIGNS = np.eye(4, dtype=np.float32), np.float32([[1, -1, 1, -1]] * 2 + [[1, 1, -1, -1]] * 2)
+
+
+def lax_conv(x, w):
+    return lax.conv_general_dilated(x[None], w[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))[0]
+
+
+# For `x` of ones and `w = I`, each passes 65504 by its constants alone.
+THROUGH_PRODUCTS = {
+    "both_factors": lambda x, w: (x * 300) @ (w * 300),
+    "before_and_after": lambda x, w: ((x * 300) @ w * 300) @ w,
+    "two_products_on": lambda x, w: (jax.nn.relu((x * 300) @ w) @ w * 300) @ w,
+    "masks": lambda x, w: ((x * -4e4) @ w + (x * -4e4) @ w) @ w,
+    "matrices": lambda x, w: x @ (50 * EYE) @ (50 * jnp.eye(4)) @ (50 * EYE),
+    "sum_of_terms": lambda x, w: x @ jnp.full((4, 4), 2e4),
+    "sum_of_a_mask": lambda x, w: np.ones((4, 4), np.float32) @ (x * -2e4),
+    "both_signs": lambda x, w: x @ (2e4 * SIGNS),
+    "out_of_range_before": lambda x, w: (x * 1e5) @ w @ w,
+    "after_a_float32_op": lambda x, w: (jnp.tanh(x @ w) * 400) @ (w * 400),
+    "after_a_norm": lambda x, w: (x * lax.rsqrt((x * x).mean()) * 1e5) @ w,
+    "after_a_request": lambda x, w: jnp.dot(x * 300, w * 300, precision="highest") @ w,
+    "residual": lambda x, w: ((h := jnp.tanh(x @ w) * 1e5) + h @ w) @ w,
+    "lax_conv": lambda x, w: lax_conv(x, np.full((4, 4), 2e4, np.float32)),
+    "jconv": lambda x, w: jconv.conv(x[None] * 300, w[None] * 300),
+    "transposed": lambda x, w: jconv.conv_transpose(x[None], np.full((1, 1, 4), 2e4, np.float32)),
+    "out_of_a_branch": lambda x, w: lax.cond(x.any(), lambda: (x * 300) @ w, lambda: x) @ (w * 300),
+    "into_a_scan": lambda x, w: lax.map(lambda rows: rows @ (w * 300), x[None] * 300),
+    "custom_derivative": lambda x, w: WRAPPERS["custom_vjp"](jnp.matmul)(x * 300, w * 300),
+}
+
+
+def deep(block):
+    return lambda x, w: functools.reduce(lambda h, _: block(h, w), range(20), x * 255 - 128)
+
+
+HE = np.asarray(normal(0, 16, 16)) / 8**0.5
+HARMLESS = {
+    "residual": deep(lambda h, w: h + jax.nn.relu(h @ w) @ w),
+    "known_weights": deep(lambda h, w: jax.nn.relu(h @ HE)),
+    "norms": deep(lambda h, w: 20 * (h * lax.rsqrt((h * h).mean())) @ w),
+    "divisions": deep(lambda h, w: 20 * (h / jnp.linalg.norm(h)) @ w),
+    "gains": lambda x, w: functools.reduce(lambda h, _: jax.nn.relu(h @ w) * 2, range(20), x),
+    "undone": lambda x, w: (x * 1e4) @ (HE * 1e-4) @ (w * 1e4),
+    "clipped": lambda x, w: jax.nn.relu6((x * 1e4) @ w) @ (w * 1e3),
+    "nan_to_num": lambda x, w: jnp.nan_to_num(x) @ w,
 }
 
 
@@ -80,6 +130,18 @@ class ConstantsTest(parameterized.TestCase):
     def test_what_fits_stays_in_half(self, masking):
         rows = precision.explain(lambda q, m: masking(q @ q.T, m) @ q, jnp.eye(4), ROW)
         self.assertEqual([row.compute_dtype for row in rows][-2:], [jnp.float16] * 2)
+
+    @parameterized.parameters(*THROUGH_PRODUCTS)
+    def test_constants_are_followed_through_products(self, name):
+        f, args = THROUGH_PRODUCTS[name], (jnp.ones((4, 4)), jnp.eye(4))
+        got, want = jax.jit(lambda *args: (jax.vjp(precision.autocast(f), *args)[0], f(*args)))(*args)
+        self.assertGreater(np.abs(want).max(), 65504)
+        self.assertLess(relative_error(got, want), 2e-3)
+
+    @parameterized.parameters(*HARMLESS)
+    def test_depth_alone_keeps_nothing_from_half(self, name):
+        rows = precision.explain(HARMLESS[name], HE, HE)
+        self.assertEqual({row.compute_dtype.name for row in rows if row.op == "dot_general"}, {"float16"})
 
 
 if __name__ == "__main__":
