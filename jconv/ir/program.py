@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jconv import compat
-from jconv.ir import call_primitives, source
+from jconv.ir import call_primitives, custom_rules, source
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,6 +42,7 @@ class Op:
     inlined: bool = False
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: tuple[Body, ...] = ()
+    rule: custom_rules.Traced | None = None  # A custom derivative's, if it was traced ahead of its use.
 
     @functools.cached_property
     def name(self) -> str:

@@ -26,7 +26,7 @@ from jconv.testing import assert_close
 from jconv.transforms.freeze import pipeline
 from tests.cases import ON_GPU
 from tests.libraries import import_nnx
-from tests.transforms.programs import RewriteTestCase, normal
+from tests.transforms.programs import WRAPPERS, RewriteTestCase, normal
 
 
 def traced(f, *args):
@@ -69,6 +69,21 @@ def weights(name):
 def network(name):
     variables = weights(name)
     return lambda x: NETWORKS[name].apply(variables, x, train=False)
+
+
+def with_a_rule(kind, state):
+    """`x @ w`, whose derivative reads `w` and weights of its own."""
+    layer = lambda x: x @ state["w"]
+    back = lambda dy: layer(dy) * state["back"] * state["gain"] * state["number"]
+    if kind == "transpose":
+        return lambda x: jax.custom_derivatives.linear_call(lambda _, x: layer(x), lambda _, dy: back(dy), (), x)
+    if kind == "jvp":
+        f = jax.custom_jvp(layer)
+        f.defjvp(lambda primals, tangents: (f(*primals), back(*tangents)))
+    else:
+        f = jax.custom_vjp(layer)
+        f.defvjp(lambda x: (f(x), None), lambda _, dy: (back(dy),))
+    return f
 
 
 class Case(RewriteTestCase):
@@ -330,6 +345,61 @@ class CallTest(Case):
         gain[...] = 7
         for use in frozen, cloudpickle.loads(cloudpickle.dumps(frozen)):
             np.testing.assert_array_equal(use(jnp.ones(3)), 2.5)
+
+    @parameterized.parameters("scan", "cond", "shard_map")
+    def test_keeps_a_scalar_inside_control_flow(self, name):
+        gain, x = np.array(2, np.float32), jnp.ones((2, 2))
+        f = lambda x: WRAPPERS[name](lambda x, _: x * gain)(x, x[0])
+        want, frozen = f(x).tolist(), jconv.freeze(f, x)
+        gain[...] = 7
+        self.assertEqual(frozen(x).tolist(), want)
+
+    def test_keeps_the_constant_of_a_fused_activation(self):
+        state, w = dict(slope=0.25), np.ones((1, 1, 2), np.float32)
+        f = lambda x: jconv.conv(jax.nn.leaky_relu(x, state["slope"]), w, groups=2)
+        frozen = jconv.freeze(jconv.accelerate(f), jnp.ones((1, 3, 2)))
+        state["slope"] = 0.75
+        np.testing.assert_array_equal(frozen(-jnp.ones((2, 3, 2))), -0.25)
+
+    @parameterized.parameters(
+        ("jvp", "plain", lambda f: f),
+        ("jvp", "scan", precision.autocast),
+        ("vjp", "plain", precision.autocast),
+        ("vjp", "checkpoint", lambda f: f),
+        ("vjp", "shard_map", jax.jit),
+        ("transpose", "cond", lambda f: f),
+    )
+    def test_keeps_the_weights_of_a_rule(self, kind, name, wrap):
+        def derivatives(f, x):
+            slope = jax.grad(lambda x: (f(x) ** 2).sum())
+            if kind == "transpose":  # JAX has no second derivative of one that closes over arrays.
+                return jax.jit(slope)(x)
+            return jax.jit(lambda x: (slope(x), jax.grad(lambda x: slope(x).sum())(x)))(x)
+
+        def make():
+            state = dict(w=2 * jnp.eye(2), back=np.float32([1, 3]), gain=np.array(2, np.float32), number=0.25)
+            layer = with_a_rule(kind, state)
+            return state, lambda x: WRAPPERS[name](lambda x, _: layer(x))(x, x[0])
+
+        (state, f), (_, unchanged) = make(), make()
+        frozen = jconv.freeze(wrap(f), jnp.ones((2, 2)))
+        state["w"], state["back"][:], state["gain"][...], state["number"] = 5 * jnp.eye(2), 7, 9, 0.75
+        for x in jnp.ones((2, 2)), jnp.ones((4, 2)):
+            np.testing.assert_array_equal(derivatives(frozen, x), derivatives(unchanged, x))
+
+    def test_a_rule_that_refuses_does_so_only_when_it_is_used(self):
+        f = jax.custom_jvp(jnp.sin)
+        f.defjvp(mock.Mock(side_effect=NotImplementedError("no slope"), __name__="rule"))
+        frozen = jconv.freeze(f, jnp.zeros(()))
+        self.assertEqual(frozen(jnp.zeros(())), 0)
+        with self.assertRaisesRegex(NotImplementedError, "no slope"):
+            jax.grad(frozen)(jnp.zeros(()))
+
+    def test_a_rule_is_differentiated_by_either_argument(self):
+        f = jax.custom_jvp(jnp.multiply)
+        f.defjvps(lambda dx, _, x, y: 3 * dx, lambda dy, _, x, y: 5 * dy)
+        frozen = jconv.freeze(f, x := jnp.ones(()), x)
+        self.assertEqual([jax.grad(frozen, i)(x, x) for i in (0, 1)], [3, 5])
 
     def test_a_function_that_has_changed_in_kind_is_not_frozen_again(self):
         layers = [2 * jnp.eye(2)]

@@ -239,7 +239,7 @@ def precision(value: PrecisionLike) -> lax.Precision:
     if is_preset or isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return lax.Precision.HIGHEST  # These are for matrix products; stay on the safe side.
     try:
-        return precisions.nearest(tuple(map(lax.Precision, value if _is_sequence(value) else [value])))  # type: ignore[union-attr]
+        return precisions.nearest(tuple(map(lax.Precision, value if _is_sequence(value) else [value])))  # type: ignore[arg-type]
     except ValueError:
         raise ValueError(
             f"precision must be 'default', 'high', 'highest' or a lax.Precision, but is {value!r}"

@@ -19,6 +19,7 @@ from jconv.planning import options
 from jconv.planning.options import Options
 from jconv.transforms.accelerate import Accelerator
 from jconv.transforms.freeze.constants import Precomputer
+from jconv.transforms.freeze.derivatives import trace_rules
 from jconv.transforms.freeze.filters import FilterPreparer
 from jconv.transforms.freeze.flatten import Flattener
 from jconv.transforms.freeze.scales import ScaleFolder
@@ -107,11 +108,13 @@ class _Frozen:
 
     def _trace(self, kind: "_Kind") -> tuple[Program, calls.Skeleton]:
         with options.applied(kind.options), jax.disable_jit(False):
-            return tracing.trace_call(kind.skeleton, kind.avals)
+            program, skeleton = tracing.trace_call(kind.skeleton, kind.avals)
+            program = unfused(program)  # A fused activation holds its constants in a string.
+            trace_rules(program, program.inputs)
+        return program, skeleton
 
     def _compile(self, program: Program, skeleton: calls.Skeleton, kind: "_Kind") -> Callable[..., calls.Result]:
         with options.applied(kind.options), jax.disable_jit(False):
-            program = unfused(program)
             for stage in Flattener(), ScaleFolder(), Accelerator(), FilterPreparer():
                 program = stage.rewrite(program)
             jaxpr = jax.make_jaxpr(functools.partial(Precomputer().run, program))([v.aval for v in program.inputs])

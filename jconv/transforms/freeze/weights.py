@@ -16,6 +16,7 @@ import numpy as np
 
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program, Value
+from jconv.ir.spellings import looks_like_relu
 from jconv.transforms.freeze.constants import ahead_of_time, is_concrete
 
 # These come and go with a mesh, and with weak types.
@@ -30,8 +31,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, program: Program) -> "Snapshot":
-        copy = functools.cache(_copy)
-        return cls(_outline(program), [copy(read.value) for read in _reads(program)])
+        return cls(_outline(program), _copies(_reads(program)))
 
     def put_into(self, program: Program) -> Program:
         """The very program that this was taken of, reading the copies."""
@@ -56,9 +56,8 @@ class Snapshot(NamedTuple):
         known = [new for new in reads if new in originals]
         frozen = [pair for new in changed for pair in zip(reads[new], originals[new])]
         frozen += [(read, originals[new][0]) for new in known if new not in changed for read in reads[new]]
-        copy = functools.cache(_copy)
-        frozen += [(read, copy(read.value)) for new in reads if new not in originals for read in reads[new]]
-        return _reading(program, frozen)
+        unseen = [read for new in reads if new not in originals for read in reads[new]]
+        return _reading(program, [*frozen, *zip(unseen, _copies(unseen))])
 
 
 class _Read(NamedTuple):
@@ -73,46 +72,68 @@ class _Read(NamedTuple):
 
 
 def _reads(program: Program) -> Iterator[_Read]:
-    ops = list(program.walk())
-    for values in *(op.inputs for op in ops), program.outputs, *(b.program.outputs for op in ops for b in op.bodies):
+    ops = list(_walk(program))
+    for values in *(op.inputs for op in ops), program.outputs, *(inner.outputs for op in ops for inner in _inside(op)):
         yield from (_Read(values, i) for i, value in enumerate(values) if is_concrete(value.constant))
 
 
+def _inside(op: Op) -> list[Program]:
+    return [*(body.program for body in op.bodies), *(op.rule.programs if op.rule else ())]
+
+
+def _walk(program: Program) -> Iterator[Op]:
+    """Unlike `Program.walk`, through rules too."""
+    for op in program.ops:
+        yield op
+        for inner in _inside(op):
+            yield from _walk(inner)
+
+
 def _reading(program: Program, weights: Iterable[tuple[_Read, Any]]) -> Program:
-    new: dict[int, Value] = {}
+    new: dict[Hashable, Value] = {}
     for read, weight in weights:
-        if read.value.aval.shape or _content(weight) != _content(read.value.constant):
-            read.values[read.position] = new.setdefault(id(weight), Value(read.value.aval, weight))
-        elif not read.value.aval.weak_type:  # A weak one came from a Python number, which nothing can write to.
-            read.value.constant = weight
+        aval = read.value.aval
+        # A weak scalar came from a Python number, which nothing can write to.
+        if aval.shape or not aval.weak_type or _content(weight) != _content(read.value.constant):
+            read.values[read.position] = new.setdefault((id(weight), aval), Value(aval, weight))
     rebuilder = _Rebuilder(set(new.values()))
     return rebuilder.rewrite(program) if any(map(rebuilder.enters, program.ops)) else program
 
 
 @dataclasses.dataclass
 class _Rebuilder(Interpreter):
-    """An op that is bound as it was would keep the old constants of its bodies."""
+    """An op that is bound as it was would keep the old constants of its bodies, and trace its rule anew."""
 
     changed: set[Value]
 
     def enters(self, op: Op) -> bool:
-        return any(read.value in self.changed for body in op.bodies for read in _reads(body.program))
+        if looks_like_relu(op):  # It has no weights, and could no longer be recognised.
+            return False
+        reads = (read for body in op.bodies for read in _reads(body.program))
+        return any(inner.rule for inner in op.walk()) or any(read.value in self.changed for read in reads)
 
 
-def _copy(value: Value) -> Any:
+def _copies(reads: Iterable[_Read]) -> list[Any]:
+    """One for each array, which a function and its rules may all read."""
+    constants = [read.value.constant for read in reads]
+    copies = {key: _copy(constant) for key, constant in {id(constant): constant for constant in constants}.items()}
+    return [copies[id(constant)] for constant in constants]
+
+
+def _copy(constant: Any) -> Any:
     """The owner of a NumPy array may yet write to it, and that of JAX's may donate it to a training step."""
-    if isinstance(value.constant, jax.Array):
+    if isinstance(constant, jax.Array):
         with ahead_of_time():
-            return jax.device_put(value.constant, may_alias=False)
+            return jax.device_put(constant, may_alias=False)
     # A plain array: JAX's own subclass does not survive pickling.
-    return np.array(value.constant) if isinstance(value.constant, np.ndarray) else value.constant
+    return np.array(constant) if isinstance(constant, np.ndarray) else constant
 
 
 def _outline(program: Program) -> list[Any]:
     """Its ops, with their axes, strides and the like."""
     is_plain = lambda param: all(isinstance(leaf, int) for leaf in jax.tree.leaves(param))
     numbers = lambda op: jax.tree.leaves({key: param for key, param in op.params.items() if is_plain(param)})
-    return [(op.name, [] if op.bodies else numbers(op)) for op in program.walk() if op.name not in _INCIDENTAL]
+    return [(op.name, [] if op.bodies else numbers(op)) for op in _walk(program) if op.name not in _INCIDENTAL]
 
 
 def _content(array: Any) -> tuple[Hashable, ...]:
