@@ -22,9 +22,14 @@ from tests.libraries import import_nnx
 from tests.transforms.programs import WRAPPERS, normal, relative_error
 
 
+def unforeseen(gain):
+    """As if it were data: `autocast` keeps a product in float32 if a constant shows that it may overflow."""
+    return jnp.exp(jnp.log(gain))
+
+
 # Each is close to `h @ w` in float32. The marked line breaks it in half.
 def overflow_forward(h, w):
-    large = (h * 1e3) @ (w * 1e3)  # fault
+    large = (h * unforeseen(1e3)) @ (w * unforeseen(1e3))  # fault
     return jnp.tanh(large / 1e6)
 
 
@@ -126,7 +131,7 @@ class FaultsTest(parameterized.TestCase):
 
     def test_a_fault_in_a_stock_nnx_layer_has_the_users_line_and_no_state_changes(self):
         def loss(model, x):
-            h = model[0](x * 1e5)  # fault
+            h = model[0](x * unforeseen(1e5))  # fault
             return model[1](h)
 
         nnx = import_nnx()
