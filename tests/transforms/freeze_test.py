@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -428,6 +429,21 @@ class CallTest(Case):
         state.update(change)
         with self.assertRaisesRegex(ValueError, "f has changed since it was frozen"):
             frozen(jnp.ones((3, 2)))
+
+    @parameterized.parameters(
+        lambda x, n: lax.fori_loop(0, n, lambda _, x: 2 * x, x),
+        lambda x, n: x.at[jnp.array([0, 9])].get(mode="fill", fill_value=n / 2),
+        lambda x, n: pl.pallas_call(
+            lambda x, y: y.set(x[...] * n), jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True
+        )(x),
+    )
+    def test_a_number_that_is_no_operand_cannot_change_unseen(self, f):
+        state, x = dict(n=2), jnp.ones(3)
+        frozen = jconv.freeze(lambda x: f(x, state["n"]), jnp.ones(2))
+        np.testing.assert_array_equal(frozen(x), f(x, 2))
+        state["n"] = 3
+        with self.assertRaisesRegex(ValueError, "f has changed since it was frozen"):
+            frozen(jnp.ones(4))
 
     def test_what_f_closes_over_goes_with_it(self):
         def use(w):

@@ -130,10 +130,20 @@ def _copy(constant: Any) -> Any:
 
 
 def _outline(program: Program) -> list[Any]:
-    """Its ops, with their axes, strides and the like."""
-    is_plain = lambda param: all(isinstance(leaf, int) for leaf in jax.tree.leaves(param))
-    numbers = lambda op: jax.tree.leaves({key: param for key, param in op.params.items() if is_plain(param)})
-    return [(op.name, [] if op.bodies else numbers(op)) for op in _walk(program) if op.name not in _INCIDENTAL]
+    """Its ops, with what cannot be put back: their axes, strides and the like, and the constants inside kernels."""
+    outline: list[Any] = []
+    for op in _walk(program):
+        if op.name not in _INCIDENTAL:
+            sealed = [value.constant for inner in op.hidden for value in inner.inputs if is_concrete(value.constant)]
+            outline.append((op.name, _numbers(op), list(map(_content, sealed))))
+    return outline
+
+
+def _numbers(op: Op) -> list[str]:
+    """As text, in which a NaN equals itself. A call's other parameters only count its operands."""
+    is_plain = lambda param: all(isinstance(leaf, int | float | np.number) for leaf in jax.tree.leaves(param))
+    keys = [key for key in op.params if not op.bodies or key in ("length", "reverse")]
+    return list(map(str, jax.tree.leaves({key: op.params[key] for key in keys if is_plain(op.params[key])})))
 
 
 def _content(array: Any) -> tuple[Hashable, ...]:
