@@ -16,6 +16,7 @@ from jconv import activations
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program, Value
 from jconv.rounding import round_to
+from jconv.transforms.freeze.constants import untuned_jit
 from jconv.transforms.products import PRODUCTS, at_highest_precision, factors
 from precision.quantize import calibration, int8
 from precision.quantize.calibration import Calibrated, Grid, Observations, Seen
@@ -30,7 +31,7 @@ class Simulation:
     """Compiles each of its two programs once for a network."""
 
     def __init__(self, half: np.dtype, batches: int) -> None:
-        self._observe = functools.cache(lambda network: _untuned(_observe, network, batches))
+        self._observe = functools.cache(lambda network: untuned_jit(functools.partial(_observe, network, batches)))
         self._half = half
         self._switched: dict[Network, Any] = {}
 
@@ -40,7 +41,7 @@ class Simulation:
 
     def run(self, network: Network, calibrated: Plan, modes: np.ndarray, args: Sequence[Any]) -> list[Any]:
         if network not in self._switched:
-            self._switched[network] = _untuned(_switched, network, calibrated, self._half)
+            self._switched[network] = untuned_jit(functools.partial(_switched, network, calibrated, self._half))
         return self._switched[network](modes, {number: each.offsets for number, each in calibrated.items()}, args)
 
 
@@ -52,11 +53,6 @@ def modes(network: Network, plan: Plan, in_half: Collection[int]) -> np.ndarray:
         residual = network.layers[number].residual
         found[number] = _INT8_WITH_RESIDUAL if residual and residual.value in held else _INT8
     return found
-
-
-def _untuned(f: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
-    """On a GPU, XLA would spend seconds on tuning each float32 product, which then runs a few times."""
-    return jax.jit(functools.partial(f, *fixed), compiler_options={"xla_gpu_autotune_level": 0})
 
 
 def _observe(network: Network, batches: int, args: Sequence[Any]) -> tuple[list[Any], Observations]:

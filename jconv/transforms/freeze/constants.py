@@ -78,10 +78,14 @@ def ahead_of_time() -> Iterator[None]:
         yield
 
 
+def untuned_jit(f: Callable[..., Any]) -> Callable[..., Any]:
+    """For a program that runs a few times at most. On a GPU, XLA's tuning would be most of the time."""
+    return jax.jit(f, compiler_options={"xla_gpu_autotune_level": 0})
+
+
 def _run_once(f: Callable[..., Any], *args: Any) -> Any:
-    """On a GPU, tuning would be most of the time."""
     with ahead_of_time():
-        return jax.jit(f, compiler_options={"xla_gpu_autotune_level": 0})(*args)
+        return untuned_jit(f)(*args)
 
 
 def is_concrete(array: Any) -> bool:
