@@ -9,6 +9,8 @@ from jconv.transforms.fusion.graph import Graph, fits_float32
 from jconv.transforms.fusion.steps import Channels
 from precision.quantize.layers import Layer, Read
 
+STRANDED = "depthwise, beside floats"
+
 
 class Coding(NamedTuple):
     """How an array is held in int8. `axis` is that of its channels, if the grid has a scale for each."""
@@ -79,10 +81,12 @@ def held(graph: Graph, layers: Iterable[Layer], codings: Mapping[Read, Coding | 
     return found
 
 
-def stranded(graph: Graph, layers: Collection[Layer]) -> list[Layer]:
-    """The depthwise layers that would read or write floats. int8 speeds them up only by saving conversions."""
-    in_int8 = _at_most_held(graph, layers)
-    return [each for each in layers if each.spec.is_depthwise and not {each.x.value, each.result} <= in_int8.keys()]
+def unstranded(graph: Graph, layers: Mapping[int, Layer]) -> dict[int, Layer]:
+    """`layers` but the depthwise ones that would read or write floats. int8 saves those only their conversions."""
+    in_int8 = _at_most_held(graph, layers.values()).keys()
+    gains = lambda layer: not layer.spec.is_depthwise or {layer.x.value, layer.result} <= in_int8
+    rest = {number: layer for number, layer in layers.items() if gains(layer)}
+    return rest if len(rest) == len(layers) else unstranded(graph, rest)
 
 
 def _at_most_held(graph: Graph, layers: Collection[Layer]) -> dict[Value, Coding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -143,6 +143,20 @@ def find(graph: Graph, products: Collection[Op], weights: Collection[Value]) -> 
         if not (reason := why_not_int8(layer.spec, layer.activation)):
             taken.update(steps.ops_of(layer.steps))
         yield reason or layer
+
+
+def numbered(
+    graph: Graph, products: Sequence[Op], weights: Collection[Value], numbers: Iterable[int]
+) -> dict[int, Layer]:
+    """Those of these products that are layers at all, each with the steps that int8 takes in the same pass."""
+    found, taken = {}, set[Op]()
+    for number in sorted(numbers):
+        if isinstance(layer := _bare(graph, products[number], weights), Layer):
+            after = _epilogue(graph, layer, weights, taken)
+            own = tuple(step for step in after if step.kind != "activation" or step.name in EXACT_ACTIVATIONS)
+            taken.update(steps.ops_of(own))
+            found[number] = dataclasses.replace(layer, steps=own)
+    return found
 
 
 def _bare(graph: Graph, op: Op, weights: Collection[Value]) -> Layer | str:

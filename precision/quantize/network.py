@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -24,6 +24,7 @@ class Network:
     """The program of `f(batch)`. It takes the call's arrays, and then `closed_over`.
 
     A product has the same number for every kind of batch, and all that calibration finds is filed under that.
+    It has `layers` once it follows an outline.
     """
 
     def __init__(self, program: Program, call: Call) -> None:
@@ -39,20 +40,26 @@ class Network:
         # A constant may be a tracer here, while the function is being frozen.
         fixed |= dict.fromkeys(value for op in self.program.ops for value in op.inputs if value.constant is not None)
         self.weights = Constants(self.program, fixed).values
-        self.products = [op for op in self.program.walk() if _is_a_float_product(op) and not self._is_fixed(op)]
+        self.products = [inner for op in self._varying() for inner in op.walk() if _is_a_float_product(inner)]
+        self.layers: dict[int, Layer] = {}
+
+    def choose(self) -> tuple[dict[int, Layer], dict[int, str]]:
+        """The layers that int8 would speed up, and why it would not each other product."""
         found = dict(enumerate(layers.find(self.graph, self.products, self.weights)))
-        while stranded := flow.stranded(self.graph, [each for each in found.values() if isinstance(each, Layer)]):
-            found |= {number: "depthwise, beside floats" for number, each in found.items() if each in stranded}
-        self.layers = {number: layer for number, layer in found.items() if isinstance(layer, Layer)}
-        self.reasons = {number: reason for number, reason in found.items() if isinstance(reason, str)}
+        chosen = flow.unstranded(self.graph, {n: each for n, each in found.items() if isinstance(each, Layer)})
+        others = {number: each for number, each in found.items() if number not in chosen}
+        return chosen, {n: flow.STRANDED if isinstance(each, Layer) else each for n, each in others.items()}
 
-    @property
-    def outline(self) -> dict[int, Any]:
-        """What two networks must share for one's calibration to serve the other."""
-        return {number: (layer.spec.w_shape, layer.spec.groups) for number, layer in self.layers.items()}
+    def follow(self, outline: Outline) -> None:
+        """Takes the layers that were chosen on the first batch.
 
-    def check_has(self, outline: Mapping[int, Any]) -> None:
-        if self.outline != outline:
+        Its own choice might differ: in a batch of one, for instance, a residual may pass for a bias.
+        """
+        if len(self.products) == outline.products:
+            self.layers = layers.numbered(self.graph, self.products, self.weights, outline.filters)
+        else:  # The numbers hold only if the products that differ come after all the layers.
+            self.layers, _ = self.choose()
+        if Outline.of(self, self.layers).filters != outline.filters:
             shapes = ", ".join(str(value.aval.shape) for value in self.batch)
             raise ValueError(
                 f"f has other layers for a batch of shape {shapes} than for the first one that it was calibrated on; "
@@ -70,8 +77,24 @@ class Network:
         ops = [new for op in self.program.ops for new in replaced.get(op, [op])]
         return Program(self.program.inputs, ops, self.program.outputs)
 
-    def _is_fixed(self, op: Op) -> bool:
-        return self.weights.issuperset(op.outputs)
+    def _varying(self) -> Iterator[Op]:
+        """The ops that the batch's values may reach. Its size alone does not count, even where that is symbolic."""
+        values = set(self.batch)
+        for op in self.program.ops:
+            if op.eqn.effects or not values.isdisjoint(op.inputs):
+                values.update(op.outputs)
+                yield op
+
+
+class Outline(NamedTuple):
+    """What two networks must share for one's calibration to serve the other."""
+
+    products: int
+    filters: Mapping[int, tuple[Any, int]]  # The shape and the groups of each layer's.
+
+    @classmethod
+    def of(cls, network: Network, chosen: Mapping[int, Layer]) -> Outline:
+        return cls(len(network.products), {n: (layer.spec.w_shape, layer.spec.groups) for n, layer in chosen.items()})
 
 
 def _is_a_float_product(op: Op) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,9 +21,9 @@ from precision.cast.autocast import autocast
 from precision.cast.painting import paint
 from precision.pins import Pins
 from precision.policy import Policy
-from precision.quantize import calibration, checks, compensation, int8, measuring, naming, simulation
+from precision.quantize import calibration, checks, compensation, flow, int8, measuring, naming, simulation
 from precision.quantize.int8 import Plan
-from precision.quantize.network import Network
+from precision.quantize.network import Network, Outline
 from precision.quantize.report import LayerReport
 
 _EXAMPLES_FOR_SHARES = 8  # Each layer's share costs a pass over them.
@@ -41,21 +41,25 @@ class Study:
         self.policy: Policy = next(iter(suspension.settings), Policy())
         self._dtypes, held = _without_int8(*self._calls[0], self.policy)
         self._in_half = [number for number, dtype in enumerate(self._dtypes) if dtype == self.policy.dtype]
+        chosen, reasons = network.choose()
+        self._outline = Outline.of(network, {n: layer for n, layer in chosen.items() if n not in held})
+        for each in dict(self._calls):
+            each.follow(self._outline)
 
         self._simulation = simulation.Simulation(self.policy.dtype, len(batches))
         self._references, seen = zip(*(self._simulation.observe(*call) for call in self._calls))
         _check_finite(self._references, seen)
         calibrated = calibration.calibrate(network, seen)
-        free = {number: each for number, each in calibrated.items() if number not in held}
-        self.calibrated = compensation.compensated(*self._calls[0], free, seen)
-        self.plan = {number: each for number, each in self.calibrated.items() if number not in kept}
+        self.calibrated = compensation.compensated(*self._calls[0], calibrated, seen)
+        self.plan = self._plan_of(calibrated.keys() - kept)
         self._reasons = dict.fromkeys(network.layers.keys() - calibrated, "its input was zero in every batch")
-        self._reasons |= {number: f"kept by {pin}" for number, pin in kept.items()} | network.reasons | held
+        self._reasons |= dict.fromkeys(calibrated.keys() - self.plan, flow.STRANDED)
+        self._reasons |= {number: f"kept by {pin}" for number, pin in kept.items()} | reasons | held
         self._built: dict[frozenset[int], tuple[Callable[[Any], Any], float]] = {}
         self._own_error = functools.cache(self._error_of_one)
 
     def frozen(self, plan: Plan, example: Any) -> Callable[[Any], Any]:
-        return jconv.freeze(autocast(_Quantized(self._f, plan, self._network.outline), self.policy), example)
+        return jconv.freeze(autocast(_Quantized(self._f, plan, self._outline), self.policy), example)
 
     def error(self, frozen: Callable[[Any], Any]) -> float:
         """On the batches."""
@@ -72,7 +76,7 @@ class Study:
         """The simulation guesses how many of the worst layers must go, and real programs settle it."""
         errors = self._own_errors(self.plan)
         order = sorted(self.plan, key=lambda number: -errors[number])
-        without = lambda count: {number: self.plan[number] for number in sorted(order[count:])}
+        without = lambda count: self._plan_of(order[count:])
         simulated = lambda count: self._simulated(self._modes(without(count)), len(self._calls)) <= max_error
         guess = bisect.bisect_left(range(len(order)), True, key=simulated)
         count = measuring.least(lambda count: self.build(without(count))[1] <= max_error, guess, len(order))
@@ -97,6 +101,10 @@ class Study:
             for number, (name, op) in enumerate(zip(naming.names(self._network), self._network.products))
         )
 
+    def _plan_of(self, numbers: Iterable[int]) -> Plan:
+        layers = {number: self._network.layers[number] for number in sorted(numbers)}
+        return {number: self.calibrated[number] for number in flow.unstranded(self._network.graph, layers)}
+
     def _modes(self, plan: Plan) -> np.ndarray:
         return simulation.modes(self._network, plan, self._in_half)
 
@@ -117,10 +125,10 @@ class Study:
 class _Quantized:
     """`f` under the int8 pass. Any `autocast` inside it is switched off, as it was for calibration."""
 
-    def __init__(self, f: Callable[[Any], Any], plan: Plan, outline: Mapping[int, Any]) -> None:
+    def __init__(self, f: Callable[[Any], Any], plan: Plan, outline: Outline) -> None:
         def run(program: Program, arrays: Sequence[Any], call: calls.Call) -> list[Any]:
             network = Network(program, call)
-            network.check_has(outline)
+            network.follow(outline)
             return int8.run(network, plan, [*arrays, *network.closed_over])
 
         self.__name__, self._rewritten = tracing.name_of(f), tracing.rewritten(f, run)
@@ -151,7 +159,6 @@ def _traced(f: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[tuple[N
             checks.check_writes_no_state(traced)
             networks[kind] = network = Network(traced.program, call)
             checks.check_does_not_train(network)
-            network.check_has(next(iter(networks.values())).outline)
         yield networks[kind], list(map(copy, [*call.arrays, *networks[kind].closed_over]))
 
 

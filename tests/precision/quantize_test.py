@@ -136,6 +136,7 @@ class ModelsTest(QuantizeTestCase):
             [(layer.name, layer.reason) for layer in quantized.report.layers if layer.dtype == jnp.float16],
             [
                 ("LinenNet/stem", "under 16 input channels"),
+                ("LinenNet/depthwise", "depthwise, beside floats"),
                 ("LinenNet/project", "kept by project"),
                 ("LinenNet/hidden", "its activation would take a pass of its own"),
                 ("LinenNet/head", "under 16 output channels"),
@@ -271,6 +272,26 @@ class ModelsTest(QuantizeTestCase):
     def test_autocast_chooses_the_half_dtype(self):
         f = precision.autocast(functools.partial(mlp, W | {"c": W["c"][:, :4]}), dtype=jnp.bfloat16)
         self.assertEqual(dtypes(self.check(f, (16,))[0]), ["int8", "int8", "bfloat16"])
+
+    def test_bilinear_resizing_of_other_image_sizes(self):
+        """It multiplies by matrices as large as the image, which look like a `Dense` layer's at 16 cells."""
+        f = lambda x: jax.image.resize(x @ W["a"], (len(x), 2 * x.shape[1], 16), "bilinear") @ W["b"]
+        quantized = precision.quantize_model(f, [normal(0, 16, 16, 16), normal(1, 16, 12, 16)])
+        x = normal(2, 2, 32, 16)
+        self.assertLess(error(quantized(x), exact(f, x)), ERROR)
+
+    def test_a_batch_of_one_in_which_a_state_passes_for_a_bias(self):
+        f = lambda x: jnp.tanh(x @ W["a"] / 4 + jnp.cos(jnp.zeros_like(x) + W["b"][0]))
+        self.assertEqual(census(*self.check(f, (16,), batch=1))[0], 1)
+
+    def test_learned_queries_in_an_export_for_any_batch_size(self):
+        f = lambda x: (jnp.tile(W["c"][:1], (x.shape[0], 1)) @ W["a"] + x) @ W["b"]
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), jnp.float32)
+        exported = jax.export.export(jax.jit(precision.quantize_model(f, [ROWS])))(shape)
+        self.assertLess(error(exported.call(-ROWS[:5]), exact(f, -ROWS[:5])), ERROR)
+
+    def test_a_further_product_after_all_the_layers(self):
+        self.check(lambda x: x @ W["a"] if len(x) > 3 else x @ W["a"] @ W["b"][:, :4], (16,))
 
     def test_another_network_for_another_shape(self):
         quantized = precision.quantize_model(lambda x: x @ W["a"] if len(x) > 1 else x @ W["a"] @ W["b"], [ROWS])
