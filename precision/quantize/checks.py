@@ -62,6 +62,11 @@ def _checked(index: int, batch: Any) -> Any:
     return batch
 
 
+def check_example(example: Any) -> None:
+    if example is not None and not any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(example)):
+        raise TypeError(f"example must be a batch, but is {example!r}; pass jax.ShapeDtypeStruct(shape, dtype)")
+
+
 @contextlib.contextmanager
 def explaining_errors(batch: Any) -> Iterator[None]:
     """Of a call of `f` on `batch`."""

@@ -56,6 +56,7 @@ def quantize_model(
     tracing.check_callable(f)
     if max_error is not None and not (isinstance(max_error, numbers.Real | jax.Array) and max_error > 0):
         raise ValueError(f"max_error must be a positive number, such as 0.02 for 2%, but is {max_error!r}")
+    checks.check_example(example)
     keep = Policy(keep=keep).keep
     study = Study(f, checks.checked_batches(batches), keep)
     plan = study.plan if max_error is None else study.plan_within(max_error)

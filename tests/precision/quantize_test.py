@@ -405,6 +405,7 @@ class ErrorsTest(parameterized.TestCase):
         (dict(keep=["d"]), "keep must be one of 'a', 'b', 'c', but is 'd'"),
         (dict(max_error=0), "max_error must be a positive number"),
         (dict(max_error=np.nan), "max_error must be a positive number"),
+        (dict(example=(4, 16)), r"example must be a batch, but is \(4, 16\); pass jax.ShapeDtypeStruct"),
         (dict(f=ROWS), "f must be a function"),
         (dict(f=lambda x: x @ (W["a"] * np.nan)), "f computes a NaN or an infinity from batch 0"),
     )
