@@ -78,9 +78,11 @@ def _matrix_product(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any
     return [lax.dot_general(a[None], b[None], ((of_a, of_b), ([0], [0])), op.params["precision"], dtype)[0]]
 
 
-def _max_pool(_: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+def _max_pool(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """jax2onnx 0.17 pools over every axis, and ONNX Runtime over three at most. So the idle axes become one."""
     x, (result,) = jnp.asarray(args[0]), op.outputs
+    if x.dtype in (jnp.int8, jnp.uint8):  # jax2onnx 0.20 pools only floats.
+        return [y.astype(x.dtype) for y in _max_pool(interpreter, op, [x.astype(jnp.float32)])]
     neutral = dict(window_dimensions=1, window_strides=1, padding=(0, 0), base_dilation=1, window_dilation=1)
     idle = [axis for axis in range(x.ndim) if all(op.params[name][axis] == one for name, one in neutral.items())]
     if x.ndim <= 3 or len(idle) < 2 or x.size == 0:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from jax import lax
 from jax.experimental import checkify, jet
 
 import jconv
@@ -89,6 +90,12 @@ class ToLaxTest(FusionTestCase):
         self.assertNotRegex(program, "conv_general_dilated|barrier|f16|f32")
         dx = jconv.to_lax(lambda: jconv.conv_input_grad(x[:, 1:], w, x.shape))()
         np.testing.assert_array_equal(dx, testing.conv_input_grad(x[:, 1:], w, x.shape))
+
+    def test_int8_is_pooled_as_floats(self):
+        x = np.arange(-128, 128, dtype=np.int8).reshape(1, 8, 8, 4)
+        pool = jconv.to_lax(lambda x: lax.reduce_window(x, np.int8(-128), lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "SAME"))
+        np.testing.assert_array_equal(pool(x), x[:, 1::2, 1::2], strict=True)
+        self.assertEqual([op.inputs[0].dtype for op in walk(pool, x) if op.name == "reduce_window_max"], [np.float32])
 
     @pytest.mark.every_jax
     def test_an_autocast_network_keeps_its_dtypes_and_its_gradient(self):
