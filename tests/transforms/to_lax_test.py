@@ -61,6 +61,17 @@ class OnnxTest(parameterized.TestCase):
         testing.assert_close(got, frozen(x), 2e-3)
         testing.assert_close(got, f(x), 5e-3)
 
+    @pytest.mark.every_jax
+    def test_an_int8_model_gives_the_same_result_in_onnx_runtime(self):
+        jax2onnx, onnxruntime = map(libraries.require, ("jax2onnx", "onnxruntime"))
+        x, w = normal(0, 2, 8, 8, 16), normal(1, 3, 3, 16, 16) / 12
+        f = lambda x: jconv.conv(nn.max_pool(nn.relu(jconv.conv(x, w)), (2, 2), (2, 2)), w)
+        quantized = precision.quantize_model(f, [x])
+        model = jax2onnx.to_onnx(jconv.to_lax(quantized), [jax.ShapeDtypeStruct(x.shape, x.dtype)])
+        session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        (got,) = session.run(None, {session.get_inputs()[0].name: np.asarray(x)})
+        testing.assert_close(got, quantized(x), 1e-6)
+
 
 class ToLaxTest(FusionTestCase):
     def convolutions(self, f, *args):
