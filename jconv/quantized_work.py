@@ -114,7 +114,7 @@ class QuantizedWork(Work):
             return self.spread(offsets, "y")
         for axis, border in enumerate(self.borders):
             if len(border.outputs) > 1:
-                offsets = jnp.take(offsets, border.row(lax.iota(jnp.int32, border.size)), axis, mode="clip")
+                offsets = jnp.take(offsets, border.row(lax.iota(jnp.int32, border.size)), axis=axis, mode="clip")
         rank = self.spec.rank
         return offsets[None].transpose(self.spec.layout.place("y", (0, rank + 1, *range(1, rank + 1))))
 

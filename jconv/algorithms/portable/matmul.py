@@ -169,7 +169,7 @@ def _patches(spec: ConvSpec, x: jax.Array) -> jax.Array:
         else:
             offsets = dilation * jnp.arange(taps)
             cells = stride * jnp.arange(n)[:, None] + (offsets[::-1] if spec.flip else offsets)
-            x = jnp.take(x, cells, axis, mode="clip")
+            x = jnp.take(x, cells, axis=axis, mode="clip")
     x = x.reshape(*x.shape[:-1], spec.groups, spec.in_channels // spec.groups)
     x = lax.transpose(x, (0, *range(1, 2 * rank, 2), 2 * rank + 1, *range(2, 2 * rank + 1, 2), 2 * rank + 2))
     return x.reshape(-1, spec.groups, math.prod(x.shape[rank + 2 :]))

@@ -86,7 +86,7 @@ def _convolve(
     rank, groups, per_group = spec.rank, spec.groups, spec.in_channels // spec.groups
     taps, phases = zip(*(run.taps.shape for run in runs))
     for axis, run in enumerate(runs):
-        w = jnp.take(w, run.taps, 2 * axis, mode="clip")
+        w = jnp.take(w, run.taps, axis=2 * axis, mode="clip")
     w = w.reshape(*w.shape[:-1], groups, spec.multiplier)
     tap_axes, phase_axes = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
     w = lax.transpose(w, (*tap_axes, 2 * rank + 2, 2 * rank + 1, *phase_axes, 2 * rank))

@@ -102,7 +102,7 @@ def _tap(x: jax.Array, i: int, axis: _Axis, tap: int) -> jax.Array:
         return lax.slice_in_dim(x, start, rows[-1] + 1, axis.stride, i)
     indices = start + axis.stride * jnp.arange(len(rows), dtype=jnp.int32)
     is_inside = jnp.expand_dims((indices >= 0) & (indices < n), range(1, x.ndim - i))
-    return jnp.where(is_inside, jnp.take(x, indices, i, mode="clip"), -np.inf)
+    return jnp.where(is_inside, jnp.take(x, indices, axis=i, mode="clip"), -np.inf)
 
 
 def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array) -> jax.Array:
