@@ -129,7 +129,7 @@ class State(NamedTuple):
         for i, losses in changes["losses"].items():
             if _call_context() is None:  # As at the start of any outermost call.
                 self.objects.holders[i]._clear_losses()
-            self.objects.holders[i].add_loss(losses)
+            sys.modules["keras"].Layer.add_loss(self.objects.holders[i], losses)  # A Functional model's own refuses.
         _attach(changes["masks"], output)
 
 

@@ -51,6 +51,15 @@ class PlainTest(Case):
         for got, want in zip(run(precision.autocast), run(lambda model: model), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
 
+    def test_a_functional_model_gets_its_losses(self):
+        x = keras.Input((4,))
+        model = keras.Model(x, layers.Dense(4, kernel_initializer="identity", activity_regularizer="l2")(x))
+        precision.autocast(model)(np.full((2, 4), 3, "float32"))
+        got = list(model.losses)
+        model(np.full((2, 4), 3, "float32"))
+        self.assertLen(got, 1)
+        np.testing.assert_allclose(got, model.losses, rtol=1e-6)
+
     def test_a_layer_inside_another_inherits_its_mode(self):
         class Outer(keras.Layer):
             def __init__(self):
