@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -189,4 +190,4 @@ def fits_float32(dtype: np.dtype) -> bool:
 
 def is_split(value: Value) -> bool:
     """Whether explicit mesh axes split `value`, which a reshape must then be told of."""
-    return any(value.aval.sharding.spec)
+    return isinstance(value.aval, jax.core.ShapedArray) and any(value.aval.sharding.spec)
