@@ -154,7 +154,8 @@ def _by_hand(h, draw):
 
 
 def _inference_norm(h, draw):
-    y = (draw.layer(h) - draw.vector(h)) * (lax.rsqrt(draw.vector(h) ** 2) * draw.vector(h)) + draw.vector(h)
+    """Without an epsilon, vectors that coincide would put a zero exactly on a ReLU's corner."""
+    y = (draw.layer(h) - draw.vector(h)) * (lax.rsqrt(draw.vector(h) ** 2 + 1e-3) * draw.vector(h)) + draw.vector(h)
     return draw.pick(draw.activation, lambda y: y + h)(y)
 
 
