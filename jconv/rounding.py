@@ -35,7 +35,11 @@ def round_to(x: jax.Array, dtype: DTypeLike, held_in: DTypeLike | None = None) -
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def round_operand(x: jax.Array, dtype: DTypeLike, held_in: DTypeLike) -> jax.Array:
     """`round_to` with the derivative of the identity, so that a float32 operand's gradient stays float32."""
-    return round_to(x, dtype, held_in)
+    rounded = round_to(x, dtype, held_in)
+    if jnp.dtype(dtype) != jnp.float16 or rounded.dtype == dtype:
+        return rounded
+    # This adds zero. Where `scan` has dropped the rule, it is the derivative that subnormals and zeros would lack.
+    return rounded + jnp.where(jnp.abs(x) < jnp.finfo(dtype).tiny, x - lax.stop_gradient(x), 0).astype(held_in)
 
 
 @round_operand.defjvp

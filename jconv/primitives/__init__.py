@@ -20,6 +20,7 @@ from jconv.primitives.passes import (
     spec_of,
     tangent_p,
 )
+from jconv.primitives.prepared import prepared_p
 from jconv.primitives.quantized import convolve_quantized, quantized_p
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "fused_p",
     "fused_tangent_p",
     "input_grad_p",
+    "prepared_p",
     "quantized_p",
     "spec_of",
     "tangent_p",

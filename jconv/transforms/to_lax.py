@@ -106,6 +106,7 @@ class _Lax(Interpreter):
     rules: ClassVar[Mapping[str, Rule]] = {
         **{primitive.name: functools.partial(_pass, name) for name, primitive in primitives.PRIMITIVES.items()},
         **{primitive.name: _composite for primitive in MEANINGS},
+        primitives.prepared_p.name: lambda _, op, args: args[:1],
         "dot_general": _matrix_product,
         "reduce_window_max": _max_pool,
         "remat2": _inline,

@@ -281,6 +281,15 @@ class PreparationTest(Case):
         grad = lambda f: jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))(x)
         assert_close(grad(jconv.freeze(precision.autocast(f), x)), grad(f), 2e-3)
 
+    def test_a_prepared_layer_goes_under_the_other_wrappers(self):
+        w, xs = normal(1, 9, 1, 4), normal(0, 3, 2, 20, 4)
+        f = lambda x: jconv.conv(x, w, groups=4, algorithm="fft")
+        frozen, grad = jconv.freeze(f, xs[0]), lambda f: jax.grad(lambda xs: (jax.vmap(f)(xs) ** 2).sum())(xs)
+        for wrap in jconv.to_lax, jconv.accelerate, precision.autocast:
+            assert_close(wrap(frozen)(xs[0]), jconv.testing.conv(xs[0], w, groups=4), 2e-3)
+        self.assertFalse([name for name in names(jconv.to_lax(frozen), xs[0]) if name.startswith("jconv")])
+        assert_close(grad(frozen), grad(f), 1e-5)
+
     @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "interpreting kernels needs JAX 0.11")
     def test_a_prepared_layer_keeps_its_steps_in_its_kernel(self):
         w, bias, x = normal(1, 3, 8, 16).astype("float16"), normal(2, 16), normal(0, 2, 20, 8).astype("float16")

@@ -1,6 +1,5 @@
 """Builds the spectra, bands and tiles of constant filters in the program, where they can be computed once."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,7 +51,7 @@ class FilterPreparer(ConstantReader):
         arrays = list(map(lax.stop_gradient, args))
         here = _after_preparing(planned, arrays, [value in self._constant for value in op.inputs])
         y = lax.platform_dependent(*arrays, default=layer, **{device.platform: here})
-        return [_with_derivative_of(layer, y, *args)]
+        return [primitives.prepared_p.bind(y, *args, layer=layer)]
 
 
 def _after_preparing(f: Callable[..., jax.Array], args: Sequence[Any], fixed: Sequence[bool]) -> Callable[..., Any]:
@@ -63,16 +62,3 @@ def _after_preparing(f: Callable[..., jax.Array], args: Sequence[Any], fixed: Se
     prepared = Interpreter().run(Program(list(given), needed(program.ops, made, given)[0], made), list(given.values()))
     rest = Program([*program.inputs, *made], ops, program.outputs)
     return lambda *arrays: Interpreter().run(rest, [*arrays, *prepared])[0]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative_of(layer: Callable[..., jax.Array], y: jax.Array, *arrays: jax.Array) -> jax.Array:
-    """`y`, made as `layer(*arrays)`. Its own ops round, or are kernels, and have no derivative."""
-    return y
-
-
-@_with_derivative_of.defjvp
-def _layer_jvp(layer: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    _, x, w, *others = primals
-    _, tangent = jax.jvp(lambda x, *others: layer(x, w, *others), (x, *others), (tangents[1], *tangents[3:]))
-    return _with_derivative_of(layer, *primals), tangent

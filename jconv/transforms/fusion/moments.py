@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, SupportsIndex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jconv.ir import spellings
 from jconv.ir.program import Op, Value
@@ -25,7 +24,7 @@ class Moment(NamedTuple):
 
     def read(self, sums: Any, y: jax.Array, axis: int) -> jax.Array:
         """From the sums of `y` and of its square, over all but its channel `axis`."""
-        total = _centred(axis, lax.stop_gradient(y), *sums) if self.is_centred else sums[self.power - 1]
+        total = _centred(axis, y, *sums) if self.is_centred else sums[self.power - 1]
         return (total if self.divisor == 1 else total / self.divisor).reshape(self.op.outputs[0].aval.shape)
 
 

@@ -41,7 +41,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
 
 
 def sums(y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Of a half array and of its square, in float32, over all axes but the last. Not for differentiating."""
+    """Of a half array and of its square, in float32, over all axes but the last."""
     y, axes = lax.optimization_barrier(y).astype(jnp.float32), range(y.ndim - 1)
     return y.sum(axes), jnp.square(y).sum(axes)
 

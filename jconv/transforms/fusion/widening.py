@@ -45,9 +45,9 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return [moment.read(sums, y.reshape(spec.y_shape), spec.layout.y[1]) for moment in moments]
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
-        values = read(statistics.sums(lax.stop_gradient(arrays[y]).reshape(spec.y_shape)), arrays[y])
+        values = read(statistics.sums(arrays[y].reshape(spec.y_shape)), arrays[y])
         stand_ins = read(_from_input(spec, *layer.convolved(graph.dtypes, arrays)), arrays[y])
-        return [_moving_with(lax.stop_gradient(value), stand_in) for value, stand_in in zip(values, stand_ins)]
+        return list(map(_moving_with, values, stand_ins))
 
     outputs = [moment.op.outputs[0] for moment in moments]
     fused = Fused(op.eqn, [y, *op.inputs], op.parent, outputs=outputs, compute=compute)
