@@ -18,9 +18,9 @@ C = 8
 NORMED = "input_scale input_bias relu6 conv moments"
 
 
-def conv(x, w):
+def conv(x, w, precision="highest"):
     layout, groups = ("NHWC", "HWIO", "NHWC"), x.shape[-1] // w.shape[2]
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, groups, precision="highest")
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, groups, precision=precision)
 
 
 def operands(batch=2):

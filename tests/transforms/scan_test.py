@@ -1,5 +1,6 @@
 """Second derivatives through `scan`, which drops the rules of custom derivatives while it takes the first."""
 
+import functools
 from unittest import mock
 
 import jax
@@ -13,15 +14,11 @@ import jconv
 import precision
 from jconv.testing import assert_close
 from jconv.transforms.fusion import widening
+from tests.transforms import fusions
+from tests.transforms.fusions import C
 from tests.transforms.programs import normal
 
-C = 8
-
-
-def conv(x, w):
-    return lax.conv_general_dilated(
-        x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), x.shape[3] // w.shape[2]
-    )
+conv = functools.partial(fusions.conv, precision=None)  # Or `autocast` would keep it in float32.
 
 
 def twice(f, x):
