@@ -1,10 +1,9 @@
 """Lowers a kernel apart from its program, for its own card, and launches it from that form.
 
-`jconv.store` keeps the form, because tracing and lowering kernels is most of a warm start. And other
-cores compile it while the rest is lowered, because compiling them is most of a cold one.
+`jconv.store` keeps the form, because tracing and lowering kernels is most of a warm start. And `ahead` compiles it
+on another core, because compiling them is most of a cold one.
 """
 
-import concurrent.futures
 import contextlib
 import importlib
 import itertools
@@ -14,9 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax.core import ShapedArray
-from jax.extend import backend
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -27,11 +24,11 @@ from jconv.algorithms import Device
 from jconv.algorithms.mosaic.arch import HOPPER, Arch
 from jconv.errors import UnsupportedError
 from jconv.planning.plans import Kernel
+from jconv.primitives import ahead
 
 _call_p = Primitive("jconv_stored_kernel")  # It exists only inside a lowering rule, so it needs no other rules.
 _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, module, results: results)
-_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jconv_compiler")  # They keep up with one thread that lowers.
 _FEW = 4  # A program of no more kernels would be compiled before they were, and each twice.
 _COUNTS: weakref.WeakKeyDictionary[ir.Module, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -49,9 +46,11 @@ def run(kernel: Kernel, *operands: jax.Array, program: ir.Module, for_export: bo
     # Importing it tells XLA where the kernels' runtime is, and defines the settings below.
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    lowered_before = _COUNTS.setdefault(program, itertools.count())
+    is_new = False
 
     def lower() -> Any:
+        nonlocal is_new
+        is_new = True
         card = None if all_hopper else compat.abstract_card(device.compute_capability or HOPPER, device.cores)
         jitted = jax.jit(kernel.run, keep_unused=True)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)), _hinting(device):
@@ -61,23 +60,13 @@ def run(kernel: Kernel, *operands: jax.Array, program: ir.Module, for_export: bo
             else:
                 lowered = jitted.trace(*types).lower(lowering_platforms=("cuda",))
                 text, results = lowered.as_text(), lowered.out_info
-                if list(cards) == [device] and next(lowered_before) >= _FEW:
-                    _COMPILERS.submit(_compile_ahead, text, cards[device])
         return text, [(out.shape, out.dtype.name) for out in results]
 
     module, results = store.remembered([kernel, types, for_export, _settings()], lower)
+    if list(cards) == [device] and not for_export and next(_COUNTS.setdefault(program, itertools.count())) >= _FEW:
+        (ahead.at_once if is_new else ahead.unless_cached)(module, cards[device])
     avals = tuple(ShapedArray(tuple(shape), jax.numpy.dtype(dtype)) for shape, dtype in results)
     return _call_p.bind(*operands, module=module, results=avals)
-
-
-def _compile_ahead(module: str, card: Any) -> None:
-    """XLA compiles a program's kernels one after another, but for those that Mosaic has seen in this process.
-
-    The result is dropped, and so is an error, which the program's own compilation will raise.
-    """
-    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
-    options = backend.get_compile_options(1, 1, np.array([[card.id]]), env_options_overrides=untuned)
-    card.client.compile_and_load(module, [card], options)
 
 
 @contextlib.contextmanager

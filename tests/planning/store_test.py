@@ -4,7 +4,6 @@ import concurrent.futures
 import errno
 import functools
 import gzip
-import operator
 import os
 import pathlib
 import re
@@ -20,7 +19,7 @@ from absl.testing import absltest, parameterized
 import jconv
 from jconv import store
 from jconv.algorithms import Device
-from jconv.primitives import stored
+from jconv.primitives import ahead, stored
 from tests import cases
 from tests.planning.targets_test import lowered_for_cuda
 from tests.project.files import ROOT
@@ -50,6 +49,7 @@ class StoreTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.cache = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.usual_cache = jax.config.jax_compilation_cache_dir
         self.configure("jax_compilation_cache_dir", str(self.cache))
         self.configure("jax_enable_compilation_cache", True)
         self.derive = mock.Mock(return_value=["lowered", 1])
@@ -80,21 +80,46 @@ class StoreTest(parameterized.TestCase):
             text = layer.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
         self.assertRegex(text, r"call @stored_kernel\w*\(.*tensor<2x6x128xf32>")
 
-    def test_a_large_programs_new_kernels_are_compiled_ahead_as_it_holds_them(self):
+    def lowered_twice(self):
+        """The kernels of a program of two, cold and warm, and a function that lists those compiled apart from it."""
         case, card = cases.depthwise((4, 6, 128), (2,)), mock.Mock(id=0)
         layer = lambda x, w: jconv.conv(x, w, **case.keywords, algorithm="pallas_rows")
         layers = lambda x, w: layer(layer(x, w), w)
+        pool = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+        self.enter_context(mock.patch.object(ahead, "_COMPILERS", pool))
         with (
             mock.patch.object(Device, "local", return_value={Device("cuda", "NVIDIA H100", (9, 0), 132): card}),
-            mock.patch.object(stored._COMPILERS, "submit", operator.call),
             mock.patch.object(stored, "_FEW", 1),
         ):
             cold, warm = (lowered_for_cuda(functools.partial(layers), *case.operands()) for _ in range(2))
-        (ahead,) = card.client.compile_and_load.call_args_list
+        self.configure("jax_compilation_cache_dir", self.usual_cache)  # JAX keeps to the first that it compiles with.
         hashes = lambda text: re.findall(r'kernel_hash = "(.*?)", ', text)
+
+        def compiled_ahead():
+            pool.submit(int).result()
+            return [each for call in card.client.compile_and_load.call_args_list for each in hashes(call.args[0])]
+
         self.assertLen(hashes(cold), 2)
         self.assertEqual(hashes(warm), hashes(cold))
-        self.assertEqual(hashes(ahead.args[0]), hashes(cold)[1:])
+        return hashes(cold), compiled_ahead
+
+    @pytest.mark.every_jax
+    def test_new_kernels_are_compiled_ahead_and_stored_ones_not_if_their_program_is_soon_ready(self):
+        kernels, compiled_ahead = self.lowered_twice()
+        with mock.patch.object(ahead, "_LOADING_S", 600):
+            jax.jit(lambda: 1)()
+        self.assertEqual(compiled_ahead(), kernels[1:])
+        self.assertEmpty(ahead._next.kernels)
+
+    @pytest.mark.every_jax
+    def test_stored_kernels_are_compiled_ahead_of_a_program_that_takes_its_time(self):
+        kernels, compiled_ahead = self.lowered_twice()
+        wait_for_them = lambda *_, **__: compiled_ahead()  # Inside the compilation.
+        jax.monitoring.register_scalar_listener(wait_for_them)
+        self.addCleanup(jax.monitoring.unregister_scalar_listener, wait_for_them)
+        with mock.patch.object(ahead, "_LOADING_S", 0):
+            jax.jit(lambda: 1)()
+        self.assertEqual(compiled_ahead(), 2 * kernels[1:])
 
     def test_the_first_writer_wins(self):
         slower = lambda: [store.remembered(1, self.derive), "and more"]

@@ -1,0 +1,72 @@
+"""Compiles kernels on other cores, ahead of the program that holds them.
+
+XLA compiles a program's kernels one after another, but for those that Mosaic has seen in this process.
+"""
+
+import concurrent.futures
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import backend
+
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jconv_compiler")  # They keep up with one thread that lowers.
+_COMPILATION = "/jax/core/compile/backend_compile_duration"  # JAX reports its start as a scalar.
+_LOADING_S = 2.0  # A program that takes longer is hardly coming from JAX's cache.
+
+
+class _Next(threading.local):
+    """This thread's next compilation, or the one that it is in."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Callable[[], None]] = []
+        self.has_ended = threading.Event()
+
+
+_next = _Next()
+
+
+def at_once(module: str, card: Any) -> None:
+    _COMPILERS.submit(_compile, module, card)
+
+
+def unless_cached(module: str, card: Any) -> None:
+    """For a kernel that an earlier process lowered. Its program is in JAX's cache too, unless the model was edited."""
+    _listen()
+    _next.kernels.append(functools.partial(_compile, module, card))
+
+
+def _compile(module: str, card: Any) -> None:
+    """The result is dropped, and so is an error, which the program's own compilation will raise."""
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+    options = backend.get_compile_options(1, 1, np.array([[card.id]]), env_options_overrides=untuned)
+    card.client.compile_and_load(module, [card], options)
+
+
+@functools.cache
+def _listen() -> None:
+    jax.monitoring.register_scalar_listener(_on_start)
+    jax.monitoring.register_event_duration_secs_listener(_on_end)
+
+
+def _on_start(event: str, value: float | int, **kwargs: str | int) -> None:
+    if event != _COMPILATION:
+        return
+    kernels, has_ended, due = _next.kernels, threading.Event(), time.monotonic() + _LOADING_S
+    _next.kernels, _next.has_ended = [], has_ended
+
+    def if_still_wanted(compile_kernel: Callable[[], None]) -> None:
+        if not has_ended.wait(due - time.monotonic()):
+            compile_kernel()
+
+    for kernel in kernels:
+        _COMPILERS.submit(if_still_wanted, kernel)
+
+
+def _on_end(event: str, duration_secs: float, **kwargs: str | int) -> None:
+    if event == _COMPILATION:
+        _next.has_ended.set()
