@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jconv.algorithms.mosaic import launch
@@ -58,8 +59,10 @@ def _row_length(spec: ConvSpec) -> int:
 def _gathered(spec: ConvSpec, x: jax.Array) -> jax.Array:
     """Thin windows. XLA would write slices of so few channels at a third of this speed."""
     shape = spec.batch, *spec.out_size, _row_length(spec)
-    image, *cells, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape)))
-    *taps, channel = launch.unravel(column, (*spec.taps, spec.in_channels))
+    image, *cells = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape) - 1))
+    # Were these made from an iota too, XLA would take seconds to compile it, and more for each image.
+    columns = np.unravel_index(range(shape[-1]), (shape[-1], *spec.taps[1:], spec.in_channels))
+    *taps, channel = (jnp.broadcast_to(each.astype(np.int32), shape) for each in columns)
     axes = zip(cells, taps, spec.stride, spec.dilation, spec.padding)
     places = [cell * stride + tap * dilation - low for cell, tap, stride, dilation, (low, _) in axes]
     tests = ((place >= 0) & (place < size) for place, size in zip(places, spec.size))
