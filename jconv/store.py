@@ -15,13 +15,15 @@ import pathlib
 import uuid
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jaxlib
 from absl import logging
 
 from jconv import errors
+
+T = TypeVar("T")
 
 
 def folder() -> pathlib.Path | None:
@@ -50,6 +52,23 @@ def remembered(key: Any, derive: Callable[[], Any]) -> Any:
     except OSError as error:
         warn_once(f"Cannot keep lowered kernels in {directory} ({error.strerror}), so the next start will be slower.")
     return value
+
+
+def tilings(build: Callable[..., T]) -> Callable[[Callable[..., list[T]]], Callable[..., list[T]]]:
+    """Remembers what a search finds, here and on disk: dataclasses, each of which `build` makes from its fields."""
+
+    def decorate(search: Callable[..., list[Any]]) -> Callable[..., list[T]]:
+        @functools.wraps(search)
+        def remembering(*args: Any) -> list[T]:
+            if folder() is None:
+                return search(*args)
+            key = [search.__module__, search.__name__, args]
+            found = remembered(key, lambda: list(map(dataclasses.asdict, search(*args))))
+            return [build(**{n: tuple(v) if isinstance(v, list) else v for n, v in each.items()}) for each in found]
+
+        return functools.cache(remembering)
+
+    return decorate
 
 
 def _read(path: pathlib.Path, name: str) -> list[Any]:

@@ -45,12 +45,15 @@ def all_finite(tree: Any, axis_name: Hashable | None = None) -> jax.Array:
 def select_tree(take_new: jax.Array, new: Any, old: Any) -> Any:
     """`new` if `take_new`, else `old`. Leaves that are the same object or not numbers pass through."""
     mask = functools.cache(lambda: lax.optimization_barrier(jnp.full(_SMALL_LEAF, take_new, bool)))
+    conditions: dict[Any, jax.Array] = {}
 
     def condition(leaf: Any) -> jax.Array:
         """XLA gives each leaf a kernel, unless they read one array. For a small leaf, the launch is all the cost."""
         if not isinstance(leaf, jax.core.Tracer) or not isinstance(leaf.size, int) or not 1 < leaf.size <= _SMALL_LEAF:
             return take_new
-        return jnp.zeros_like(leaf, bool) | mask()[: leaf.size].reshape(leaf.shape)
+        if (kind := jax.typeof(leaf)) not in conditions:
+            conditions[kind] = jnp.zeros_like(leaf, bool) | mask()[: leaf.size].reshape(leaf.shape)
+        return conditions[kind]
 
     def pick(a: Any, b: Any) -> Any:
         numeric = isinstance(a, jax.Array | np.ndarray | np.generic | numbers.Number)

@@ -201,8 +201,12 @@ def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], J
     return [True] * len(eqn.invars), eqn.replace(outvars=list(kept.values()), params=params)
 
 
-def _types(primitive: Primitive, *avals: ShapedArray, **params: Any) -> list[Any]:
-    return jax.make_jaxpr(functools.partial(COMPOSITES[primitive], **params))(*avals).out_avals
+def _types(primitive: Primitive, *avals: ShapedArray, work: Work, options: Options) -> list[Any]:
+    """Those of its composite. Tracing that is a seventh of a restart, and is needed only to follow a mesh."""
+    if not jax.sharding.get_abstract_mesh().empty or not all(aval.sharding.mesh.empty for aval in avals):
+        return jax.make_jaxpr(functools.partial(COMPOSITES[primitive], work=work, options=options))(*avals).out_avals
+    moved = {f"d{name}": aval.dtype for name, aval in zip(work.operands, avals) if primitive is fused_grads_p}
+    return [ShapedArray(work.shape(name), moved.get(name, work.dtype(name))) for name in work.results]
 
 
 COMPOSITES.update({fused_p: _composition, fused_tangent_p: _tangent, fused_grads_p: _composition})

@@ -4,6 +4,7 @@ import concurrent.futures
 import errno
 import functools
 import gzip
+import inspect
 import os
 import pathlib
 import re
@@ -13,13 +14,19 @@ import tempfile
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 
 import jconv
 from jconv import store
 from jconv.algorithms import Device
+from jconv.algorithms.mosaic.arch import Arch
+from jconv.algorithms.mosaic.pointwise import search as pointwise_search
+from jconv.algorithms.mosaic.windows import search as windows_search
+from jconv.ops.shared.checks import check_call
 from jconv.primitives import ahead, stored
+from jconv.work import Work
 from tests import cases
 from tests.planning.targets_test import lowered_for_cuda
 from tests.project.files import ROOT
@@ -120,6 +127,20 @@ class StoreTest(parameterized.TestCase):
         with mock.patch.object(ahead, "_LOADING_S", 0):
             jax.jit(lambda: 1)()
         self.assertEqual(compiled_ahead(), 2 * kernels[1:])
+
+    def test_a_restart_finds_the_tilings_that_the_search_did(self):
+        half, arch = np.dtype("float16"), Arch()
+        layer = lambda taps: check_call((8, 14, 14, 64), (taps, taps, 64, 128), (half, half)).spec
+        for search, args in [
+            (pointwise_search.ranked, (Work.of(layer(1), "input_grad", "filter_grad"), half, arch)),
+            (windows_search.products, (Work.of(layer(3), "forward"), half, arch)),
+            (windows_search.filter_grads, (layer(3), arch)),
+        ]:
+            in_a_new_process, want = search.__wrapped__, inspect.unwrap(search)(*args)
+            self.assertEqual(in_a_new_process(*args), want)
+            with mock.patch.object(store, "write_whole", side_effect=AssertionError):
+                self.assertEqual(in_a_new_process(*args), want)
+        self.assertLen(self.files(), 3)
 
     def test_the_first_writer_wins(self):
         slower = lambda: [store.remembered(1, self.derive), "and more"]

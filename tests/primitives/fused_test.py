@@ -11,6 +11,8 @@ from jax import lax
 import jconv
 from jconv import activations, primitives
 from jconv.ops.shared.checks import check_call
+from jconv.primitives.fused import FUSED
+from jconv.primitives.passes import COMPOSITES
 from jconv.reports import sites
 from tests.cases import ConvTestCase, random
 
@@ -218,6 +220,23 @@ class FusedTest(ConvTestCase):
         with jax.set_mesh(jax.make_mesh((min(2, jax.device_count()),), ("data",), (axis_type,))):
             got = jax.jit(jax.grad(f))(jax.device_put(arrays, specs))
         jax.tree.map(functools.partial(self.assert_close, rtol=2e-5), got, want)
+
+
+class TypesTest(parameterized.TestCase):
+    @parameterized.product(case=list(DENSE), w_dtype=["float16", "float32"])
+    def test_each_primitive_has_the_types_of_its_composite(self, case, w_dtype):
+        names, steps = DENSE[case]
+        dtype = lambda name: w_dtype if name == "w" else "float16" if len(DENSE_SHAPES[name]) > 1 else "float32"
+        arrays = {name: jnp.ones(DENSE_SHAPES[name], dtype(name)) for name in names}
+        call = check_call(*(DENSE_SHAPES[name] for name in "xw"), (jnp.dtype("float16"),) * 2)
+        layer = lambda arrays: primitives.convolve_fused(**arrays, spec=call.spec, options=call.options, **steps)
+        both = lambda arrays: jax.vjp(layer, arrays)[1](jax.jvp(layer, [arrays], [arrays])[1])
+        eqns = [eqn for eqn in jax.make_jaxpr(both)(arrays).eqns if eqn.primitive in FUSED]
+        self.assertEqual({eqn.primitive for eqn in eqns}, set(FUSED))
+        for eqn in eqns:
+            composite = functools.partial(COMPOSITES[eqn.primitive], **eqn.params)
+            want = jax.make_jaxpr(composite)(*(var.aval for var in eqn.invars)).out_avals
+            self.assertEqual([var.aval for var in eqn.outvars], want)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from jconv import store
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import cost
 from jconv.algorithms.mosaic.pointwise.tiling import (
@@ -38,7 +40,13 @@ def expected_us(work: Work, out_dtype: np.dtype, arch: Arch, config: Config, k: 
     return us
 
 
-@functools.cache
+def _config(product: dict[str, Any] | None, filter_grad: dict[str, Any] | None) -> Config:
+    return Config(
+        ProductConfig(**product) if product else None, FilterGradConfig(**filter_grad) if filter_grad else None
+    )
+
+
+@store.tilings(_config)
 def ranked(work: Work, out_dtype: np.dtype, arch: Arch) -> list[Config]:
     """All that fit, best guess first. The best of each way to take two gradients comes ahead of any second best."""
     us = functools.cache(functools.partial(expected_us, work, out_dtype, arch))

@@ -1,12 +1,12 @@
 """The tilings that fit, the expected fastest first."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from jconv import store
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise.search import even_tiles
 from jconv.algorithms.mosaic.pointwise.tiling import PANEL, ROWS
@@ -24,7 +24,7 @@ from jconv.spec import ConvSpec
 from jconv.work import Work
 
 
-@functools.cache
+@store.tilings(ProductConfig)
 def products(work: Work, out_dtype: np.dtype, arch: Arch, writes_input: bool = False) -> list[ProductConfig]:
     layer, most_shared = as_forward(work), 1 if has_phases(work) else work.spec.taps[0]
     depths = [n // layer.compute_dtype.itemsize for n in (128, 64, 32)]
@@ -40,7 +40,7 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch, writes_input: bool = F
     return [each.config for each in sorted(fitting, key=cost.product_us)]
 
 
-@functools.cache
+@store.tilings(FilterGradConfig)
 def filter_grads(spec: ConvSpec, arch: Arch) -> list[FilterGradConfig]:
     tilings = (FilterGrad(spec, arch, FilterGradConfig(*pair)) for pair in _boxes(spec, spec.taps[0]))
     return [each.config for each in sorted(tilings, key=cost.filter_grad_us) if each.fits]
