@@ -22,13 +22,14 @@ from benchmarks.processes import Job, Row
 CONTENDERS = flags.DEFINE_list("contenders", ["jconv", "hand_cast", "torch_compile"], "What runs the networks.")
 COMMAND_BUFFERS = flags.DEFINE_bool("command_buffers", False, "Also time hand-cast JAX with cuDNN in its CUDA graph.")
 REFERENCE = flags.DEFINE_enum("reference", options.DEFAULT_REFERENCE, list(runners.REFERENCES), "What checks them.")
-BATCHES = flags.DEFINE_list("batches", [], "Examples in a call. The default is 1, and each network's training batch.")
+BATCHES = flags.DEFINE_list("batches", [], "Examples in a call. By default 1, 8 and each network's training batch.")
 PROFILE = flags.DEFINE_list("profile", [], "Contenders whose kernels to time and list.")
 flags.register_validator("contenders", set(runners.RUNNERS).issuperset, f"choose among {list(runners.RUNNERS)}")
 flags.register_validator("batches", lambda ns: all(n.isdigit() and int(n) for n in ns), "give positive whole numbers")
 
 RTOL, INT8_RTOL = 1e-2, 5e-2
 _ROUND_S = 0.1
+_SMALL = 1, 8
 
 
 def reference_logits(network: Network, reference: str) -> dict[str, np.ndarray]:
@@ -50,7 +51,7 @@ class Contender:
     def __init__(self, job: Job, batches: Sequence[int], references: pathlib.Path) -> None:
         self.model, self.references = job.model, references
         self.rtol = INT8_RTOL if job.contender == "jconv_int8" else RTOL
-        jobs = [job._replace(network=job.network.resized(n)) for n in batches or (1, job.network.shape[0])]
+        jobs = [job._replace(network=job.network.resized(n)) for n in batches or (*_SMALL, job.network.shape[0])]
         self.runners = [runners.RUNNERS[job.contender](job.network) for job in jobs]
         self.rows = [job.row(runner.platform) for job, runner in zip(jobs, self.runners)]
 
@@ -92,7 +93,7 @@ def main(_: Sequence[str]) -> int:
             save=options.saver("inference"),
             profiled=PROFILE.value,
         )
-    return options.conclude("inference", rows, len(jobs) * (len(batches) or 2), PROFILE.value)
+    return options.conclude("inference", rows, len(jobs) * (len(batches) or len(_SMALL) + 1), PROFILE.value)
 
 
 if __name__ == "__main__":
