@@ -101,7 +101,9 @@ def structs(work: Work) -> list[jax.ShapeDtypeStruct]:
 
 def _draw(work: Work, seed: jax.Array) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(work.operands))
-    return [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
+    arrays = [jax.random.uniform(key, like.shape, like.dtype, -0.5, 1) for key, like in zip(keys, structs(work))]
+    # cuDNN gives a filter's gradient in half, which large cotangents would overflow.
+    return [array / 16 if name.startswith("d") else array for name, array in zip(work.operands, arrays)]
 
 
 def _bytes(work: Work) -> int:

@@ -61,7 +61,7 @@ def _on_gpu(problem: Problem) -> list[str]:
     if xla.has_fast_depthwise_kernel(spec):
         # Of those, only the 7x7 filter gradient has no float32 version.
         missing = problem.pass_name == "filter_grad" and spec.taps == (7, 7) and problem.out_dtype.itemsize > 2
-        return ["shifts" if missing else "xla"]
+        return [*["banded"] * (spec.compute_dtype.itemsize == 2), "shifts"] if missing else ["xla"]
     large = _for_large_filters(problem, _GPU_HALF_PRODUCTS if spec.compute_dtype.itemsize == 2 else _GPU_PRODUCTS)
     # cuDNN's general kernel loses to slices, unless they are many. Its filter gradient does only in 1-D or dilated.
     if problem.pass_name != "filter_grad":

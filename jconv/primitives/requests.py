@@ -6,6 +6,8 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from jconv.algorithms import Device
+from jconv.algorithms.mosaic import launch
+from jconv.algorithms.portable import xla
 from jconv.norms import Norm
 from jconv.planning import candidates, placement, targets
 from jconv.planning.candidates import Request
@@ -78,6 +80,15 @@ def may_take_steps(spec: ConvSpec, options: Options, moments: bool) -> bool:
         return True
     request = _as_traced(Work(spec, ("x", "w", "bias"), ("y",)), options)
     return bool(moments and request.problem.device.compute_capability) or candidates.may_have_a_kernel(request)
+
+
+def is_left_to_cudnn(spec: ConvSpec, options: Options) -> bool:
+    """Whether a depthwise layer is, for want of kernels. For a float32 filter gradient it needs float32 operands."""
+    if not xla.has_fast_depthwise_kernel(spec) or options.deterministic:
+        return False
+    problem = _as_traced(Work.of(spec, "filter_grad"), options).problem
+    has_no_kernels = options.target == targets.PORTABLE or launch.why_no_kernels(problem) is not None
+    return problem.device.platform == "cuda" and has_no_kernels
 
 
 def why_no_kernel_for(forward: Norm, options: Options) -> str | None:

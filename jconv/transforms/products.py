@@ -11,6 +11,8 @@ from jconv import errors, primitives
 from jconv.ir import source
 from jconv.ir.program import Op, Value
 from jconv.ops import lax_conv
+from jconv.planning import options
+from jconv.primitives.requests import is_left_to_cudnn
 
 MATRIX_PRODUCTS = frozenset(["dot_general", "dot_general_ext", "ragged_dot_general"])
 CONVOLUTIONS = frozenset(
@@ -48,6 +50,15 @@ def in_half(op: Op, args: Sequence[Any], half: np.dtype, out_dtypes: Sequence[An
         return op.bind(args, spec=spec, out_dtype=jnp.dtype(out_dtypes[0]))
     # Both gradients at once, each of which has its operand's dtype.
     return op.bind([*map(jnp.asarray, args[:2], out_dtypes), *args[2:]], spec=spec)
+
+
+def wants_a_half_filter(op: Op, half: np.dtype) -> bool:
+    """Whether its filter's gradient would be slow in float32."""
+    spec = op.params.get("spec")
+    if op.name == "conv_general_dilated":
+        found = lax_conv.recognise(*(value.aval.shape for value in op.inputs), op.params, half)
+        spec = found and found.spec
+    return spec is not None and is_left_to_cudnn(spec, op.params.get("options") or options.current())
 
 
 def at_highest_precision(op: Op) -> dict[str, Any]:

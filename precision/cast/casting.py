@@ -140,8 +140,9 @@ class Caster(Router):
         if choice.half and not self._painting.computes_in_half(op):
             return False
         # jconv rounds a filter itself, and then sums and returns its gradient in float32.
-        is_filter = index in products.FILTER_OPERANDS.get(op.name, ())
-        return choice.reads[index] and not (is_filter and value not in self._painting.activations)
+        if index in products.FILTER_OPERANDS.get(op.name, ()) and value not in self._painting.activations:
+            return choice.reads[index] and products.wants_a_half_filter(op, self._half)
+        return choice.reads[index]
 
     def _operand(self, arrays: dict[Held, Any], op: Op, index: int) -> Any:
         value, half = op.inputs[index], self._wants_half(op, index)

@@ -59,6 +59,12 @@ class HeuristicTest(parameterized.TestCase):
     def test_an_older_card_keeps_what_cudnn_does_well(self, spec, expected):
         self.assertEqual([pick(T4, spec, name) for name in PASSES], expected)
 
+    def test_half_operands_give_a_float32_filter_gradient_of_7x7_on_the_tensor_cores(self):
+        problem = Problem.of("filter_grad", layer((7, 7)), layer((7, 7)).sum_dtype, T4)
+        self.assertEqual(
+            [name for name in heuristic.ranking(problem) if "pallas" not in name][:2], ["banded", "shifts"]
+        )
+
     @parameterized.parameters(
         (CPU, layer((31, 31)), "fft"),
         (CPU, layer((13, 13)), "banded"),

@@ -18,6 +18,7 @@ from jconv import compat, store, testing
 from jconv.algorithms import Device, protocol
 from jconv.algorithms.mosaic import rows
 from jconv.algorithms.mosaic.arch import Arch
+from jconv.ir import tracing
 from jconv.planning import targets
 from tests import cases
 from tests.planning import fakes
@@ -103,6 +104,19 @@ class PlanTest(fakes.CacheTestCase):
         with jconv.options(target=target):
             (row,) = jconv.explain(lambda *arrays: jconv.fused_conv(*arrays, activation="relu"), *operands)
         self.assertEqual(row.fused, fused)
+
+    @parameterized.product(is_fused=[False, True], case=[("sm_75", True), ("portable", True), ("sm_80", False)])
+    def test_autocast_gives_cudnn_a_depthwise_filter_in_half(self, is_fused, case):
+        """On a card with kernels, they sum its gradient into float32 at no cost."""
+        target, is_half = case
+        conv = lambda x, w: jconv.conv(x, w, groups=16)
+        loss = lambda w, x: ((conv(jax.nn.relu(x @ dense), w) if is_fused else conv(x, w)) @ dense).sum()
+        w, x, dense = (np.ones(shape, "float32") for shape in [(3, 3, 1, 16), (2, 9, 9, 16), (16, 16)])
+        self.enter_context(mock.patch.object(compat, "MOSAIC_NEEDS_HOPPER", False))
+        with mock.patch.object(Device, "of", return_value=H100), jconv.options(target=target):
+            program = tracing.trace(precision.autocast(loss), [w, x]).program
+        (layer,) = (op for op in program.walk() if op.name.startswith("jconv"))
+        self.assertEqual((layer.name == "jconv_fused", layer.inputs[1].dtype.itemsize == 2), (is_fused, is_half))
 
     @parameterized.parameters(True, False)
     def test_the_row_kernel_has_plain_loads_where_copies_call_the_driver(self, they_do):

@@ -17,7 +17,7 @@ from jconv.ir.program import Op, Value
 from jconv.ops import lax_conv
 from jconv.planning import options
 from jconv.planning.options import Options
-from jconv.primitives.requests import may_take_steps, takes_steps
+from jconv.primitives.requests import is_left_to_cudnn, may_take_steps, takes_steps
 from jconv.rounding import round_operand
 from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
@@ -40,12 +40,12 @@ class FusedLayer(Fused):
     layer: Layer = dataclasses.field(kw_only=True)
 
     def rounds(self, value: Value, dtype: np.dtype) -> bool:
-        """Whether all that it does with `value` is to convolve it in `dtype`."""
-        layer = self.layer
-        others = [*layer.inputs[1:], *operands_of(layer.epilogue)]
-        return (
-            value is layer.x and value not in others and not layer.prologue and layer.work.spec.compute_dtype == dtype
-        )
+        """Whether all that it does with `value` is to convolve it in `dtype`, and it is best given in that."""
+        layer, spec = self.layer, self.layer.work.spec
+        uses = [layer.x, *layer.inputs[1:], *operands_of([*layer.prologue, *layer.epilogue])]
+        if uses.count(value) != 1 or spec.compute_dtype != dtype:
+            return False
+        return not layer.prologue if value is layer.x else value is uses[1] and is_left_to_cudnn(spec, layer.options)
 
 
 @dataclasses.dataclass(frozen=True)
