@@ -18,7 +18,7 @@ from jconv import promotion
 
 # An overflow is cured by a halving or two, so a run of this many skipped steps is put down to bad batches instead.
 _LONG_RUN = 8
-_SMALL_LEAF = 2**16
+_SMALL_LEAF, _FEW_FLAGS = 2**16, 2**14
 
 
 def is_float_array(leaf: Any) -> bool:
@@ -38,8 +38,16 @@ def all_finite(tree: Any, axis_name: Hashable | None = None) -> jax.Array:
         flags = jnp.isfinite(leaf)
         kind = jax.typeof(flags)
         alike[kind] = alike[kind] & flags if kind in alike else flags
-    finite = jnp.array([flags.all() for flags in alike.values()], bool).all()
+    joined = jnp.concatenate([np.ones(1, bool), *map(_few_flags, alike.values())])
+    finite = lax.optimization_barrier(joined).all()  # Or XLA reduces each part alone.
     return finite if axis_name is None else lax.psum((~finite).astype(jnp.int32), axis_name) == 0
+
+
+def _few_flags(flags: jax.Array) -> jax.Array:
+    """A vector that is all true if `flags` is, in one kernel at most. A single flag would take XLA two."""
+    if not isinstance(flags.size, int) or any(jax.typeof(flags).sharding.spec):
+        return flags.all()[None]
+    return (flags.all(-1) if flags.size > _FEW_FLAGS else flags).ravel()
 
 
 def select_tree(take_new: jax.Array, new: Any, old: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import layout
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
@@ -54,10 +55,18 @@ def _lower(
     program = sharding.on_shards(plan, launch, request.placement, spec, count)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
-        return [sharding.pinned(result.astype(a.dtype), a) for result, a in zip(program(*arrays), ctx.avals_out)]
+        results = program(*arrays)
+        if device.platform == "cuda" and count == 1 and not for_export:
+            results = [_row_major(a) if name == "dw" else a for name, a in zip(plan.problem.work.results, results)]
+        return [sharding.pinned(result.astype(a.dtype), a) for result, a in zip(results, ctx.avals_out)]
 
     with sharding.untyped(ctx.avals_in) as avals:
         return mlir.lower_fun(typed)(ctx.replace(avals_in=avals), *operands)
+
+
+def _row_major(dw: jax.Array) -> jax.Array:
+    """Given a transposed gradient, XLA would transpose the weights and their optimiser's state, and copy them back."""
+    return layout.with_layout_constraint(dw, layout.Layout(tuple(range(dw.ndim))))
 
 
 def _lower_composition(primitive: Primitive, ctx: mlir.LoweringRuleContext, operands: Any, params: Any) -> Any:

@@ -27,6 +27,8 @@ _CHEAP = (
 ) - _NEVER_REPEATED
 _TRANSCENDENTAL = (Policy().deny & _CHEAP) - _REDUCTIONS - {"integer_pow", "square"}
 _GROWING = frozenset(["broadcast_in_dim", "concatenate", "pad", "stack", "tile"])
+# A run on so small a part of the largest array, such as a norm's statistics, costs launches to repeat and saves nothing.
+_NEGLIGIBLE = 256
 
 
 def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool]]:
@@ -43,9 +45,11 @@ def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool
         floats = [read for value, read in zip(op.inputs, reads) if is_float32(value)]
         return not linear and not all(floats) and not painting.activations.isdisjoint(op.inputs)
 
+    negligible = _largest(program.ops) // _NEGLIGIBLE
     for cheap, group in itertools.groupby(program.ops, is_cheap):
         ops = list(group)
-        yield ops, cheap and any(saves_float32(inner) for op in ops for inner in op.walk())
+        saves = cheap and any(saves_float32(inner) for op in ops for inner in op.walk())
+        yield ops, saves and _largest(ops, with_inputs=True) > negligible
 
 
 def is_costly(ops: Sequence[Op]) -> bool:
@@ -72,8 +76,9 @@ def saving_statistics(ops: Sequence[Op]) -> Callable[..., bool]:
     return policy
 
 
-def _largest(ops: Sequence[Op]) -> int:
-    return max(_size(value.aval.shape) for op in ops for value in op.outputs)
+def _largest(ops: Sequence[Op], with_inputs: bool = False) -> int:
+    values = (value for op in ops for value in (*op.outputs, *op.inputs * with_inputs))
+    return max((_size(getattr(value.aval, "shape", ())) for value in values), default=0)
 
 
 def _size(shape: Sequence[Any]) -> int:
