@@ -180,9 +180,9 @@ class Norm:
         z = sum((arrays[name].astype(z.dtype) for name in ("bias", "residual") if name in arrays), z)
         return activations.resolve("activation", self.activation)(z).astype(self.spec.compute_dtype)
 
-    def forward(self, *operands: jax.Array) -> list[jax.Array]:
+    def forward(self, stream: jax.Array, *others: jax.Array) -> list[jax.Array]:
         """The norm's meaning, in lax's ops. The fusion pass must know it again, after another has written it out."""
-        arrays = dict(zip(self.given, operands))
-        x, mean = self.centred(arrays | {"x": self.stream(arrays)})
+        arrays = dict(zip(self.given, (stream, *others)))
+        x, mean = self.centred(arrays)
         factor = lax.rsqrt(self.spec.averaged(x * x) + self.spec.epsilon)
         return [self.finished(x * factor, arrays), mean, factor]

@@ -65,6 +65,8 @@ def while_loop(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequenc
 def cond(interpreter: Interpreter, op: Op, args: Sequence[Any]) -> Sequence[Any]:
     branches = [_body(interpreter, op, index) for index in range(len(op.bodies))]
     if op.params.get("branches_platforms") is None:
+        if len(branches) == 2:  # XLA copies what a switch only passes on, and launches more to find its branch.
+            return lax.cond(args[0] != 0, *branches[::-1], *args[1:])
         return lax.switch(args[0], branches, *args[1:])
     # This is lax.platform_dependent, whose other branches must never be lowered.
     by_platform = {

@@ -36,12 +36,15 @@ def define(
     count_moving: Callable[[Sequence[Any]], int] = len,
     handed: Callable[..., jax.Array] = lambda first, *_, **params: first,
 ) -> tuple[Primitive, Primitive, Primitive]:
-    """They have all rules but `vmap`'s, and are lowered as their meanings. `count_moving` sees the tangents."""
+    """They have all rules but `vmap`'s, and are lowered as their meanings. `count_moving` sees the tangents.
+
+    `meaning` gets what is `handed` on in place of the first operand.
+    """
     value_p, tangent_p, grads_p = (Primitive(f"jconv_{name}{suffix}") for suffix in ("", "_tangent", "_grads"))
 
     def value(*operands: jax.Array, hands_on: bool = False, **params: Any) -> list[jax.Array]:
-        y, *saved = meaning(*operands, **params)
-        return [y, handed(*operands, **params), *saved] if hands_on else [y, *saved]
+        first = handed(*operands, **params)
+        return with_handed(meaning(first, *operands[1:], **params), first, hands_on)
 
     def of_the_moving(operands: Sequence[jax.Array], moving: int, hands_on: bool, params: Any) -> Meaning:
         return lambda *moved: value(*moved, *operands[moving:], hands_on=hands_on, **params)[: 1 + hands_on]

@@ -71,6 +71,11 @@ class BranchTest(PlainNormTestCase):
         self.assertEqual(norms(jconv.accelerate(f), operands()), [f"{steps} layer_norm scale"])
         self.assert_leaves_agree(lambda f: jax.value_and_grad(lambda a: jnp.cos(f(a)).sum()), f, operands())
 
+    def test_freeze_finds_it_again(self):
+        frozen = jconv.freeze(jconv.accelerate(whole), operands())
+        self.assertEqual(norms(frozen, operands()), ["branch input_bias layer_norm scale"])
+        assert_close(frozen(operands()), whole(operands()), 2e-5)
+
     @parameterized.parameters(*NEAR_MISSES)
     def test_a_near_miss(self, name):
         (found,) = norms(jconv.accelerate(unpacked(NEAR_MISSES[name])), operands())

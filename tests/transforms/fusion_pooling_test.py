@@ -131,5 +131,55 @@ class PoolingTest(parameterized.TestCase):
             self.assertTrue(_scatters(jconv.accelerate(_resnets), jnp.ones((2, 8, 9, 4))))
 
 
+def _normed(pool, activation=nn.relu, axis=-1, dtype="float32"):
+    def stem(arrays):
+        x, (gain, bias) = arrays["x"].astype("float32"), arrays["vectors"]
+        others = [i for i in range(x.ndim) if i != axis % x.ndim]
+        mean, squares = (each.mean(others, keepdims=True) for each in (x, x * x))
+        scale = lax.rsqrt(squares - mean * mean + 1e-5) * gain.reshape(mean.shape)
+        return pool(activation(((x - mean) * scale + bias.reshape(mean.shape)).astype(dtype)))
+
+    return stem
+
+
+class PooledNormTest(cases.ConvTestCase):
+    def setUp(self):
+        self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
+
+    def arrays(self, shape):
+        """The inputs tie often, and a gain of zero ties them all."""
+        return {"x": _integers(0, shape, "float16"), "vectors": jnp.array([[1.5, -2, 0, 4], [0.3, 0.4, 0.5, 2]])}
+
+    def pools_first(self, f, arrays):
+        return any(op.name == "sign" for op in walk(jconv.accelerate(f), arrays))
+
+    @parameterized.parameters(
+        ("ResNet's", nn.relu, -1), ("VGG's, with a row to spare", nn.relu6, -1), ("channels first", nn.relu, 1)
+    )
+    def test_a_gain_of_any_sign(self, name, activation, axis):
+        shape, *window = POOLS[name]
+        f, arrays = _normed(_pool(*window), activation, axis), self.arrays(shape)
+        self.assertTrue(self.pools_first(f, arrays))
+        grad = lambda f: jax.grad(lambda arrays: (f(arrays) ** 3).sum() / 64)
+        every = lambda f: jax.jit(lambda arrays: (_with_gradient(f)(arrays), jax.jvp(grad(f), [arrays], [arrays])))
+        got, want = (jax.tree.leaves(every(g)(arrays)) for g in (jconv.accelerate(f), f))
+        for a, b in zip(got, want, strict=True):
+            self.assertLess(relative_error(a, b), 2e-3)
+
+    def test_a_nan_spoils_only_its_channel(self):
+        f, arrays = _normed(_resnets), self.arrays((2, 8, 9, 4))
+        arrays["x"] = arrays["x"].at[0, 3, 3, 2].set(np.nan)
+        np.testing.assert_array_equal(np.isnan(jconv.accelerate(f)(arrays)), np.isnan(f(arrays)))
+
+    @parameterized.parameters(
+        [_normed(_resnets, nn.silu)],
+        [_normed(_resnets, dtype="float16")],
+        [_normed(_pool((2, 2, 1), (2, 2, 1), ((2, 2), (0, 0), (0, 0))))],
+        [_normed(_pool((1, 1, 2), (1, 1, 2), "VALID"))],
+    )
+    def test_a_near_miss_pools_last(self, f):
+        self.assertFalse(self.pools_first(f, self.arrays((2, 8, 9, 4))))
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -214,7 +214,8 @@ def _mlp(h, draw):
 def _pooled(h, draw):
     """A window may lie along any axes. The result is tiled to the input's shape."""
     axes = [draw.pick((1, 1, (0, 0)), (1, 1, (0, 0)), (2, 2, (0, 0)), (3, 2, (1, 1)), (2, 1, (0, 1))) for _ in SHAPE]
-    y = lax.reduce_window(draw.pick(draw.copy, lambda h: h)(h), -np.inf, lax.max, *zip(*axes))
+    normed = lambda h: draw.pick(jax.nn.relu, draw.activation)(draw.norm(draw.depthwise(h)))
+    y = lax.reduce_window(draw.pick(draw.copy, lambda h: h, normed)(h), -np.inf, lax.max, *zip(*axes))
     return jnp.tile(y, [N // n for n in y.shape])
 
 

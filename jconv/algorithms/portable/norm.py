@@ -31,8 +31,8 @@ def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]
     if isinstance(norm, Squeeze):
         return _sums(norm, arrays)
     if not norm.is_backward:
-        y, *statistics = norm.forward(*operands)
-        return [y, *[norm.stream(arrays)] * norm.has_branch, *statistics]
+        y, *statistics = norm.forward(stream := norm.stream(arrays), *operands[1:])
+        return [y, *[stream] * norm.has_branch, *statistics]
     n = norm.centred(arrays)[0] * arrays["factor"]
     dn, by_name = jax.vjp(norm.finished, n, {name: arrays[name] for name in norm.given})[1](arrays["dy"])
     dx = arrays["factor"] * (dn - n * spec.averaged(dn * n) - (spec.averaged(dn) if spec.is_centred else 0))

@@ -16,6 +16,7 @@ from jconv.transforms.fusion import (
     gates,
     norm,
     padding,
+    pooled_norm,
     pooling,
     prologue,
     statistics,
@@ -32,6 +33,7 @@ PATTERNS = (
     upsampling.PATTERN,
     norm.PATTERN,
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
+    pooled_norm.PATTERN,
     gates.PATTERN,
     activated_norm.PATTERN,
     batch_norm.PATTERN,

@@ -40,6 +40,18 @@ class _Axis(NamedTuple):
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
+    if not isinstance(axes := axes_of(graph, op), tuple):
+        return axes
+    (x,), dtype = op.inputs, graph.dtypes.read(op, 0)
+
+    def compute(arrays: dict[Value, Any]) -> list[Any]:
+        return [_pool(axes, jnp.asarray(arrays[x], dtype))]
+
+    return Rewrite(Fused(op.eqn, [x], op.parent, outputs=op.outputs, compute=compute), [op], [op])
+
+
+def axes_of(graph: Graph, op: Op) -> tuple[_Axis, ...] | str | None:
+    """Those of a pooling that can take this form, or as for a pattern, why not."""
     (x,), (y,), params = op.inputs, op.outputs, op.params
     axes = tuple(map(_Axis, params["window_dimensions"], params["window_strides"], params["padding"]))
     if not card.current() or not jnp.issubdtype(x.dtype, jnp.floating) or op.is_backward or 0 in y.aval.shape:
@@ -55,12 +67,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return f"its window has one tap, or more than {_MOST_TAPS}"
     if math.prod(len(axis.shifts) for axis in axes) > _MOST_WINDOWS:
         return f"more than {_MOST_WINDOWS} windows overlap"
-    dtype = graph.dtypes.read(op, 0)
-
-    def compute(arrays: dict[Value, Any]) -> list[Any]:
-        return [_pool(axes, jnp.asarray(arrays[x], dtype))]
-
-    return Rewrite(Fused(op.eqn, [x], op.parent, outputs=[y], compute=compute), [op], [op])
+    return axes
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -70,31 +77,38 @@ def _pool(axes: tuple[_Axis, ...], x: jax.Array) -> jax.Array:
 
 @_pool.defjvp
 def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    y, winners = _pool_with_winners(axes, *primals)
-    return y, _pick(axes, winners, *tangents)
+    y, winners = with_winners(axes, *primals, None)
+    return y, _pick(axes, winners, *tangents, is_alone=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _pool_with_winners(axes: tuple[_Axis, ...], x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large."""
-    taps = [x]
+def with_winners(axes: tuple[_Axis, ...], x: jax.Array, sign: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The elements of `x` at which `sign * x` is largest, and their taps. A window has one `sign`: -1, 0 or 1.
+
+    As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large.
+    """
+    first, taps = x, [x if sign is None else x * sign]
     for i, axis in enumerate(axes):
-        taps = taps if axis.is_idle else [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
+        if not axis.is_idle:
+            first = _tap(first, i, axis, 0, is_padded=False)
+            taps = [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
     y, *others = taps
     leader, winners = y, jnp.zeros_like(y, jnp.int8)
     for index, other in enumerate(others, 1):
         stays = leader >= other
         y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
+    y = y if sign is None else jnp.where(sign == 0, first + y, y * sign)
     return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
 
 
-@_pool_with_winners.defjvp
+@with_winners.defjvp
 def _winners_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> Any:
-    y, winners = _pool_with_winners(axes, *primals)
-    return (y, winners), (_pick(axes, winners, *tangents), np.zeros(winners.shape, jax.dtypes.float0))
+    y, winners = with_winners(axes, *primals)
+    picked = _pick(axes, winners, tangents[0], is_alone=primals[1] is None)
+    return (y, winners), (picked, np.zeros(winners.shape, jax.dtypes.float0))
 
 
-def _tap(x: jax.Array, i: int, axis: _Axis, tap: int) -> jax.Array:
+def _tap(x: jax.Array, i: int, axis: _Axis, tap: int, is_padded: bool = True) -> jax.Array:
     """What a tap reads along axis `i`. XLA would branch around each load from under a pad, so indices are clamped."""
     n, start = x.shape[i], tap - axis.padding[0]
     rows = range(start, start + n + sum(axis.padding) - axis.taps + 1, axis.stride)
@@ -102,14 +116,15 @@ def _tap(x: jax.Array, i: int, axis: _Axis, tap: int) -> jax.Array:
         return lax.slice_in_dim(x, start, rows[-1] + 1, axis.stride, i)
     indices = start + axis.stride * jnp.arange(len(rows), dtype=jnp.int32)
     is_inside = jnp.expand_dims((indices >= 0) & (indices < n), range(1, x.ndim - i))
-    return jnp.where(is_inside, jnp.take(x, indices, axis=i, mode="clip"), -np.inf)
+    nearest = jnp.take(x, indices, axis=i, mode="clip")
+    return jnp.where(is_inside, nearest, -np.inf) if is_padded else nearest
 
 
-def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array) -> jax.Array:
+def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array, is_alone: bool) -> jax.Array:
     """The winners' elements of `dx`, written for the sake of its transpose.
 
     That shifts `dy` by whole cells, broadcasts it over each, and selects. The barriers keep the pads out of that pass,
-    and its neighbours' operands too: XLA would otherwise read the input once more.
+    and if it `is_alone` its neighbours' operands too: XLA would otherwise read the input once more.
     """
     cells = [-(-n // axis.stride) for n, axis in zip(dx.shape, axes)]
     margins = [(-axis.shifts[0], n + axis.shifts[-1] - count, 0) for axis, n, count in zip(axes, cells, winners.shape)]
@@ -118,7 +133,7 @@ def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array) -> jax.Arr
     dx = lax.pad(dx, zero, [(0, n * axis.stride - size, 0) for axis, n, size in zip(axes, cells, dx.shape)])
     shape, phases = [n for pair in zip(cells, axes) for n in (pair[0], pair[1].stride)], range(1, 2 * len(axes), 2)
     dx = lax.reshape(dx, shape, out_sharding=jax.P(*(e for each in spec for e in (each, None))) if any(spec) else None)
-    dx, picked = lax.optimization_barrier(dx), []
+    dx, picked = lax.optimization_barrier(dx) if is_alone else dx, []
     for shifts in itertools.product(*(axis.shifts for axis in axes)):
         taps = np.ix_(*(np.arange(a.stride) + a.padding[0] - shift * a.stride for a, shift in zip(axes, shifts)))
         index, is_inside = np.zeros((), int), np.ones((), bool)
