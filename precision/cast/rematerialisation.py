@@ -27,7 +27,7 @@ _CHEAP = (
 ) - _NEVER_REPEATED
 _TRANSCENDENTAL = (Policy().deny & _CHEAP) - _REDUCTIONS - {"integer_pow", "square"}
 _GROWING = frozenset(["broadcast_in_dim", "concatenate", "pad", "stack", "tile"])
-# A run on so small a part of the largest array, such as a norm's statistics, costs launches to repeat and saves nothing.
+# A run on so small a part of the largest array, such as a norm's statistics, would be repeated for nothing.
 _NEGLIGIBLE = 256
 
 
