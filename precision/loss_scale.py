@@ -38,14 +38,15 @@ def all_finite(tree: Any, axis_name: Hashable | None = None) -> jax.Array:
         flags = jnp.isfinite(leaf)
         kind = jax.typeof(flags)
         alike[kind] = alike[kind] & flags if kind in alike else flags
-    joined = jnp.concatenate([np.ones(1, bool), *map(_few_flags, alike.values())])
+    joined = jnp.concatenate([*map(_few_flags, alike.values())] or [np.ones(1, bool)])
     finite = lax.optimization_barrier(joined).all()  # Or XLA reduces each part alone.
     return finite if axis_name is None else lax.psum((~finite).astype(jnp.int32), axis_name) == 0
 
 
 def _few_flags(flags: jax.Array) -> jax.Array:
     """A vector that is all true if `flags` is, in one kernel at most. A single flag would take XLA two."""
-    if not isinstance(flags.size, int) or any(jax.typeof(flags).sharding.spec):
+    meshes = jax.typeof(flags).sharding.mesh, jax.sharding.get_abstract_mesh()
+    if not isinstance(flags.size, int) or any(mesh.size > 1 for mesh in meshes):  # Devices would gather each vector.
         return flags.all()[None]
     return (flags.all(-1) if flags.size > _FEW_FLAGS else flags).ravel()
 

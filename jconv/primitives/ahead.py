@@ -7,7 +7,6 @@ import concurrent.futures
 import functools
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,7 +22,7 @@ class _Next(threading.local):
     """This thread's next compilation, or the one that it is in."""
 
     def __init__(self) -> None:
-        self.kernels: list[Callable[[], None]] = []
+        self.kernels: dict[str, Any] = {}  # Each module's card.
         self.has_ended = threading.Event()
 
 
@@ -37,7 +36,7 @@ def at_once(module: str, card: Any) -> None:
 def unless_cached(module: str, card: Any) -> None:
     """For a kernel that an earlier process lowered. Its program is in JAX's cache too, unless the model was edited."""
     _listen()
-    _next.kernels.append(functools.partial(_compile, module, card))
+    _next.kernels[module] = card
 
 
 def _compile(module: str, card: Any) -> None:
@@ -57,14 +56,14 @@ def _on_start(event: str, value: float | int, **kwargs: str | int) -> None:
     if event != _COMPILATION:
         return
     kernels, has_ended, due = _next.kernels, threading.Event(), time.monotonic() + _LOADING_S
-    _next.kernels, _next.has_ended = [], has_ended
+    _next.kernels, _next.has_ended = {}, has_ended
 
-    def if_still_wanted(compile_kernel: Callable[[], None]) -> None:
+    def if_still_wanted(module: str) -> None:
         if not has_ended.wait(due - time.monotonic()):
-            compile_kernel()
+            _compile(module, kernels[module])
 
-    for kernel in kernels:
-        _COMPILERS.submit(if_still_wanted, kernel)
+    for module in kernels:
+        _COMPILERS.submit(if_still_wanted, module)
 
 
 def _on_end(event: str, duration_secs: float, **kwargs: str | int) -> None:

@@ -84,9 +84,10 @@ def may_take_steps(spec: ConvSpec, options: Options, moments: bool) -> bool:
 
 def is_left_to_cudnn(spec: ConvSpec, options: Options) -> bool:
     """Whether a depthwise layer is, for want of kernels. For a float32 filter gradient it needs float32 operands."""
-    if not xla.has_fast_depthwise_kernel(spec) or options.deterministic:
+    work = Work.of(spec, "filter_grad")
+    if not xla.has_fast_depthwise_kernel(spec) or options.deterministic or options.named_for(work):
         return False
-    problem = _as_traced(Work.of(spec, "filter_grad"), options).problem
+    problem = _as_traced(work, options).problem
     has_no_kernels = options.target == targets.PORTABLE or launch.why_no_kernels(problem) is not None
     return problem.device.platform == "cuda" and has_no_kernels
 

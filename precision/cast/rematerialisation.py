@@ -49,7 +49,7 @@ def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool
     for cheap, group in itertools.groupby(program.ops, is_cheap):
         ops = list(group)
         saves = cheap and any(saves_float32(inner) for op in ops for inner in op.walk())
-        yield ops, saves and _largest(ops, with_inputs=True) > negligible
+        yield ops, saves and max(_largest(ops), _largest(ops, "inputs")) > negligible
 
 
 def is_costly(ops: Sequence[Op]) -> bool:
@@ -76,8 +76,8 @@ def saving_statistics(ops: Sequence[Op]) -> Callable[..., bool]:
     return policy
 
 
-def _largest(ops: Sequence[Op], with_inputs: bool = False) -> int:
-    values = (value for op in ops for value in (*op.outputs, *op.inputs * with_inputs))
+def _largest(ops: Sequence[Op], side: str = "outputs") -> int:
+    values = (value for op in ops for value in getattr(op, side))
     return max((_size(getattr(value.aval, "shape", ())) for value in values), default=0)
 
 

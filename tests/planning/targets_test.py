@@ -105,11 +105,14 @@ class PlanTest(fakes.CacheTestCase):
             (row,) = jconv.explain(lambda *arrays: jconv.fused_conv(*arrays, activation="relu"), *operands)
         self.assertEqual(row.fused, fused)
 
-    @parameterized.product(is_fused=[False, True], case=[("sm_75", True), ("portable", True), ("sm_80", False)])
+    @parameterized.product(
+        is_fused=[False, True],
+        case=[("sm_75", None, True), ("portable", None, True), ("sm_80", None, False), ("sm_75", "shifts", False)],
+    )
     def test_autocast_gives_cudnn_a_depthwise_filter_in_half(self, is_fused, case):
         """On a card with kernels, they sum its gradient into float32 at no cost."""
-        target, is_half = case
-        conv = lambda x, w: jconv.conv(x, w, groups=16)
+        target, algorithm, is_half = case
+        conv = lambda x, w: jconv.conv(x, w, groups=16, algorithm=algorithm)
         loss = lambda w, x: ((conv(jax.nn.relu(x @ dense), w) if is_fused else conv(x, w)) @ dense).sum()
         w, x, dense = (np.ones(shape, "float32") for shape in [(3, 3, 1, 16), (2, 9, 9, 16), (16, 16)])
         self.enter_context(mock.patch.object(compat, "MOSAIC_NEEDS_HOPPER", False))

@@ -70,6 +70,22 @@ class ScheduleTest(parameterized.TestCase):
 
 
 class TreeTest(absltest.TestCase):
+    def test_one_infinity_is_found_in_a_leaf_of_any_size(self):
+        grads = [np.ones(shape, "float32") for shape in [(), (7,), (7,), (2**15,), (3, 64, 128), (3, 64, 128)]]
+        is_finite = jax.jit(lambda grads: LossScale().update(grads).finite)
+        self.assertTrue(is_finite(grads))
+        for leaf in grads:
+            leaf.flat[-1] = np.inf
+            self.assertFalse(is_finite(grads))
+            leaf.flat[-1] = 1
+
+    def test_split_gradients_are_not_gathered(self):
+        mesh = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
+        grads = jax.device_put([np.ones(512), np.ones((512, 64))], jax.NamedSharding(mesh, jax.P("data")))
+        self.assertNotIn(
+            "all-gather", jax.jit(lambda grads: LossScale().update(grads)).lower(grads).compile().as_text()
+        )
+
     def test_a_flag_is_not_taken_for_finite_gradients(self):
         for flag in False, jnp.array(False):
             with self.assertRaisesRegex(TypeError, "the gradients themselves, not a flag"):

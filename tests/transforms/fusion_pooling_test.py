@@ -166,6 +166,22 @@ class PooledNormTest(cases.ConvTestCase):
         for a, b in zip(got, want, strict=True):
             self.assertLess(relative_error(a, b), 2e-3)
 
+    def test_in_each_shard(self):
+        f, arrays = _normed(_resnets), self.arrays((8, 8, 9, 4))
+        specs = {"x": jax.P("data"), "vectors": jax.P()}
+        grad = lambda f: jax.shard_map(jax.grad(lambda a: (f(a) ** 2).sum()), in_specs=(specs,), out_specs=specs)
+        with under_a_mesh(jax.sharding.AxisType.Explicit):
+            arrays = jax.device_put(jax.tree.map(np.asarray, arrays), specs)
+            got, want = (jax.device_get(jax.jit(grad(g))(arrays)) for g in (jconv.accelerate(f), f))
+        self.assertLess(relative_error(got, want), 2e-3)
+
+    def test_a_symbolic_batch(self):
+        f, arrays = _normed(_resnets), self.arrays((3, 8, 9, 4))
+        grad = lambda f: jax.jit(jax.grad(lambda arrays: (f(arrays) ** 2).sum()))
+        like = arrays | {"x": jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8, 9, 4"), "float16")}
+        got = jax.export.export(grad(jconv.accelerate(f)))(like).call(arrays)
+        self.assertLess(relative_error(got, grad(f)(arrays)), 2e-3)
+
     def test_a_nan_spoils_only_its_channel(self):
         f, arrays = _normed(_resnets), self.arrays((2, 8, 9, 4))
         arrays["x"] = arrays["x"].at[0, 3, 3, 2].set(np.nan)

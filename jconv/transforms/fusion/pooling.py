@@ -87,25 +87,26 @@ def with_winners(axes: tuple[_Axis, ...], x: jax.Array, sign: jax.Array | None) 
 
     As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large.
     """
-    first, taps = x, [x if sign is None else x * sign]
-    for i, axis in enumerate(axes):
-        if not axis.is_idle:
-            first = _tap(first, i, axis, 0, is_padded=False)
-            taps = [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
+    taps, busy = [x if sign is None else x * sign], [(i, axis) for i, axis in enumerate(axes) if not axis.is_idle]
+    for i, axis in busy:
+        taps = [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
     y, *others = taps
     leader, winners = y, jnp.zeros_like(y, jnp.int8)
     for index, other in enumerate(others, 1):
         stays = leader >= other
         y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
-    y = y if sign is None else jnp.where(sign == 0, first + y, y * sign)
+    if sign is not None:  # Under a sign of zero the first element wins, and `y` is zero, or a NaN to hand on.
+        first = functools.reduce(lambda x, along: _tap(x, *along, 0, is_padded=False), busy, x)
+        y = jnp.where(sign == 0, first + y, y * sign)
     return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
 
 
 @with_winners.defjvp
 def _winners_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> Any:
     y, winners = with_winners(axes, *primals)
-    picked = _pick(axes, winners, tangents[0], is_alone=primals[1] is None)
-    return (y, winners), (picked, np.zeros(winners.shape, jax.dtypes.float0))
+    is_normed_after = primals[1] is not None  # The gradient through that norm's moments reads `x`, in this pass.
+    picked = _pick(axes, winners, tangents[0], is_alone=not is_normed_after)
+    return (y, winners), (picked, jax.custom_derivatives.zero_from_primal(winners))
 
 
 def _tap(x: jax.Array, i: int, axis: _Axis, tap: int, is_padded: bool = True) -> jax.Array:
@@ -133,7 +134,8 @@ def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array, is_alone: 
     dx = lax.pad(dx, zero, [(0, n * axis.stride - size, 0) for axis, n, size in zip(axes, cells, dx.shape)])
     shape, phases = [n for pair in zip(cells, axes) for n in (pair[0], pair[1].stride)], range(1, 2 * len(axes), 2)
     dx = lax.reshape(dx, shape, out_sharding=jax.P(*(e for each in spec for e in (each, None))) if any(spec) else None)
-    dx, picked = lax.optimization_barrier(dx) if is_alone else dx, []
+    dx = lax.optimization_barrier(dx) if is_alone else dx
+    picked = []
     for shifts in itertools.product(*(axis.shifts for axis in axes)):
         taps = np.ix_(*(np.arange(a.stride) + a.padding[0] - shift * a.stride for a, shift in zip(axes, shifts)))
         index, is_inside = np.zeros((), int), np.ones((), bool)
