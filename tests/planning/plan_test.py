@@ -119,7 +119,8 @@ class PlanTest(fakes.CacheTestCase):
     )
     def test_a_half_1x1_layer_is_a_matrix_product_on_a_gpu(self, taps, dtype, platform, named, algorithm):
         x, w = shapes(cases.Case((8, 56, 56, 8), (taps, taps), 32, dtype=dtype))
-        plan = jconv.plan(x, w, algorithm=named, platform=platform)
+        with jconv.options(target="portable"):
+            plan = jconv.plan(x, w, algorithm=named, platform=platform)
         self.assertEqual([getattr(plan, name).algorithm for name in PASSES], [algorithm] * 3)
 
     @parameterized.parameters(
@@ -131,7 +132,7 @@ class PlanTest(fakes.CacheTestCase):
     def test_measurements_of_a_1x1_layer_count_cudnns_launch(self, taps, matmul_us, algorithm, rejected):
         x, w = shapes(cases.Case((1, 56, 56, 8), (taps, taps), 32, dtype="float16"))
         timings = {("xla", "null"): 3.0, ("matmul", '{"images": null}'): matmul_us}
-        with mock.patch.object(cache, "lookup", return_value=timings):
+        with mock.patch.object(cache, "lookup", return_value=timings), jconv.options(target="portable"):
             forward = jconv.plan(x, w, platform="cuda").forward
         self.assertEqual(forward.algorithm, algorithm)
         self.assertDictContainsSubset(rejected, forward.rejected)

@@ -39,7 +39,8 @@ def exact(f, x):
 
 def census(f, x):
     """How many products have int8 operands, and how many arrays are rounded to int8. A CPU widens depthwise ones."""
-    ops = list(tracing.trace(f, [x]).program.walk())
+    with jconv.options(target="portable"):  # A kernel would hide both.
+        ops = list(tracing.trace(lambda x: f(x), [x]).program.walk())
     products = [op for op in ops if op.name == "jconv_forward" and {v.dtype.name for v in op.inputs} == {"int8"}]
     return len(products), sum(op.name == "round" for op in ops)
 

@@ -153,7 +153,9 @@ class IntegersTest(parameterized.TestCase):
         report = precision.verify(f, *args, has_aux=True, dtype=dtype, argnums=None)
         report.raise_if_failed()
         strict = jax.jit(precision.autocast(f, dtype=dtype), compiler_options=verdict.STRICT)
-        flips = int((strict(*args)[1][0] != f(*args)[1][0]).sum())
+        with jax.default_matmul_precision("highest"):  # Or a card would take TF32.
+            _, (classes, _) = f(*args)
+        flips = int((strict(*args)[1][0] != classes).sum())
         self.assertGreater(flips, 0)
         self.assertEqual(report.leaves[1].error, flips / 8192)
         self.assertIn(f"In aux/0, {flips} of 8192 entries differ ({flips / 8192:.2%}), all near ties", text(report))
@@ -245,6 +247,7 @@ class ByHandTest(parameterized.TestCase):
 
     def test_a_product_that_names_a_half_algorithm_is_blamed(self):
         f = lambda w, x: jnp.dot(x, w, precision="F16_F16_F16")
+        self.enter_context(jax.default_device(jax.devices("cpu")[0]))  # XLA has no such product for an H100.
         (fault,) = precision.verify(f, 300 * I, 1e5 * I, argnums=None).faults
         self.assertEqual((fault.kind, fault.op, fault.pin), ("overflow", "dot_general", None))
 

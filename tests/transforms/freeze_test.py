@@ -283,7 +283,8 @@ class PreparationTest(Case):
         f = lambda x: jconv.conv(x, w, groups=8, padding=6, algorithm="pallas_banded")
         frozen = jconv.freeze(f, x)
         assert_close(frozen(x), jconv.testing.conv(x, w, groups=8, padding=6), 1e-3)
-        self.assertNotIn("gather", names(frozen, x))
+        ops = names(frozen, x)
+        self.assertNotIn("gather", ops[: ops.index("custom_vmap_call")])  # That is the kernel.
 
     def test_weights_inside_control_flow(self):
         stack, w, x = normal(1, 3, 4, 4), normal(2, 4, 4), normal(0, 2, 4)

@@ -9,6 +9,7 @@ from absl.testing import absltest
 import jconv
 import precision
 from jconv import compat
+from jconv.algorithms import Device
 from tests.cases import ON_GPU
 from tests.libraries import import_nnx
 from tests.transforms.fusions import NORMED, C, FusionTestCase, conv, fused, mobilenet, operands, statistics, unpacked
@@ -98,7 +99,8 @@ class KernelTest(FusionTestCase):
     def test_a_whole_model_agrees_in_half(self):
         f, params = mobilenet()
         rows = jconv.explain(precision.autocast(f), params)
-        self.assertEqual([row.algorithm for row in rows], ["xla", "matmul", "pallas_rows", "matmul", "matmul"])
+        first = "pallas_windows" if Device.of().compute_capability == (9, 0) else "xla"
+        self.assertEqual([row.algorithm for row in rows], [first, "matmul", "pallas_rows", "matmul", "matmul"])
         self.assert_agree(precision.autocast(f), f, params, rtol=2e-2)
 
 

@@ -327,6 +327,7 @@ class PlanTest(FusionTestCase):
 
     @unittest.skipUnless(ON_GPU or compat.HAS_GPU_INTERPRETER, "needs a GPU, or the interpreter of JAX 0.11")
     def test_it_can_be_tuned(self):
+        self.enter_context(jax.default_device(jax.devices()[0]))
         folder = self.enter_context(tempfile.TemporaryDirectory())
         with jconv.options(algorithm="pallas_norm", interpret=not ON_GPU, cache_dir=folder):
             rows = jconv.tune(jax.grad(lambda x: jconv.accelerate(standard)(x).var()), jnp.ones((128, 8)))

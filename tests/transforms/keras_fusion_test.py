@@ -51,7 +51,8 @@ class PaddingTest(FusionTestCase):
         x, w = operands(3)["x"], operands()["w"]
         f = lambda x: variance(strided(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), w))
         shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 6, 8"), x.dtype)
-        assert_close(jax.export.export(jax.jit(jconv.accelerate(f)))(shape).call(x), f(x), 1e-5)
+        exported = jax.export.export(jax.jit(jconv.accelerate(f)), platforms=[self.platform])(shape)
+        assert_close(exported.call(x), f(x), 1e-5)
 
     @parameterized.named_parameters(
         ("ones", lambda x, w: strided(lax.pad(x, 1.0, _EDGES), w), "not known to add zeros"),

@@ -164,7 +164,8 @@ class AcceptsTest(Case):
         f = WRAPPERS["while"](lambda x, w: layer(x, w)[::-1] / x.shape[0] * 2)
         x, w = operands()
         batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 4"), jnp.float32)
-        self.assertLess(relative_error(jax.export.export(jax.jit(rewrite(f)))(batch, w).call(x, w), f(x, w)), 2e-3)
+        exported = jax.export.export(jax.jit(rewrite(f)), platforms=[self.platform])(batch, w)
+        self.assertLess(relative_error(exported.call(x, w), f(x, w)), 2e-3)
 
 
 @pytest.mark.long

@@ -31,7 +31,10 @@ def run(problem: Problem, config: None, *operands: jax.Array) -> list[jax.Array]
     if isinstance(norm, Squeeze):
         return _sums(norm, arrays)
     if not norm.is_backward:
-        y, *statistics = norm.forward(stream := norm.stream(arrays), *operands[1:])
+        stream = norm.stream(arrays)
+        if norm.has_branch:  # Or on a GPU, XLA would take the statistics of the stream before it is rounded.
+            stream = lax.optimization_barrier(stream)
+        y, *statistics = norm.forward(stream, *operands[1:])
         return [y, *[stream] * norm.has_branch, *statistics]
     n = norm.centred(arrays)[0] * arrays["factor"]
     dn, by_name = jax.vjp(norm.finished, n, {name: arrays[name] for name in norm.given})[1](arrays["dy"])
