@@ -91,6 +91,9 @@ class RandomProgramTest(RewriteTestCase):
     def test_a_rewriter_keeps_the_meaning(self, seed, rewriter):
         self.assertEqual(list(faults(Program(seed), rewriter)), [])
 
+    def test_a_pooling_in_float32_keeps_the_ties_of_the_norm_before_it(self):
+        self.assertEqual(list(faults(Program(86, "max pooling"), "autocast", "constant channels")), [])
+
     @parameterized.parameters(*PLANTED)
     def test_a_planted_fault_is_caught(self, name):
         patch, rewriter, program, values = PLANTED[name]

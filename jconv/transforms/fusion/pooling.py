@@ -77,7 +77,9 @@ def _pool(axes: tuple[_Axis, ...], x: jax.Array) -> jax.Array:
 
 @_pool.defjvp
 def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    y, winners = with_winners(axes, *primals, None)
+    (x,) = primals
+    # XLA would compute `x` anew for each tap, and not always to the same bits. Short of a rounding, that breaks ties.
+    y, winners = with_winners(axes, x if x.dtype.itemsize == 2 else lax.optimization_barrier(x), None)
     return y, _pick(axes, winners, *tangents, is_alone=True)
 
 
