@@ -56,7 +56,7 @@ def wants_a_half_filter(op: Op, half: np.dtype) -> bool:
     """Whether its filter's gradient would be slow in float32."""
     spec = op.params.get("spec")
     if op.name == "conv_general_dilated":
-        found = lax_conv.recognise(*(value.aval.shape for value in op.inputs), op.params, half)
+        found = lax_conv.recognise(op.inputs[0].aval.shape, op.inputs[1].aval.shape, op.params, half)
         spec = found and found.spec
     return spec is not None and is_left_to_cudnn(spec, op.params.get("options") or options.current())
 

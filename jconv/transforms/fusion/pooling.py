@@ -80,7 +80,7 @@ def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax
     (x,) = primals
     # XLA would compute `x` anew for each tap, and not always to the same bits. Short of a rounding, that breaks ties.
     y, winners = with_winners(axes, x if x.dtype.itemsize == 2 else lax.optimization_barrier(x), None)
-    return y, _pick(axes, winners, *tangents, is_alone=True)
+    return y, _pick(axes, winners, tangents[0], is_alone=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -98,7 +98,9 @@ def with_winners(axes: tuple[_Axis, ...], x: jax.Array, sign: jax.Array | None) 
         stays = leader >= other
         y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
     if sign is not None:  # Under a sign of zero the first element wins, and `y` is zero, or a NaN to hand on.
-        first = functools.reduce(lambda x, along: _tap(x, *along, 0, is_padded=False), busy, x)
+        first = x
+        for i, axis in busy:
+            first = _tap(first, i, axis, 0, is_padded=False)
         y = jnp.where(sign == 0, first + y, y * sign)
     return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
 
