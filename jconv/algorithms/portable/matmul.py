@@ -60,7 +60,7 @@ def run(problem: Problem, config: Config, a: jax.Array, b: jax.Array) -> jax.Arr
     # A product of half operands is summed in float32 anyway. Asking for half saves writing the wider result.
     narrow = a.dtype == problem.out_dtype and not problem.spec.is_integer
     compute = functools.partial(_forward, dtype=a.dtype if narrow else problem.spec.sum_dtype)
-    if problem.pass_name == "input_grad" and (spec := problem.spec).is_pointwise and spec.groups == 1:
+    if problem.pass_name == "input_grad" and (spec := problem.spec).is_plain_product:
         back = spec.replace(in_channels=spec.out_channels, out_channels=spec.in_channels)
         return compute(back, a, b.mT).astype(problem.out_dtype)  # As its one phase would be, but quicker to trace.
     if problem.pass_name == "input_grad":
