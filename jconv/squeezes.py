@@ -60,7 +60,6 @@ class Squeeze(Norm):
         """What each of `SUMS` is the sum of."""
         centred = arrays["x"].astype(jnp.float32) + arrays["input_bias"]
         z = centred * arrays["scale"] + arrays["bias"]
-        value, slope = jax.jvp(activations.resolve("activation", self.activation), [z], [jnp.ones_like(z)])
-        if "dy" in arrays:
-            value, slope = (each * arrays["dy"].astype(jnp.float32) for each in (value, slope))
-        return [value, slope * centred, slope]
+        dy = arrays["dy"].astype(jnp.float32) if "dy" in arrays else jnp.ones_like(z)
+        value, slope = jax.jvp(activations.resolve("activation", self.activation), [z], [dy])
+        return [value * dy, slope * centred, slope]

@@ -1,6 +1,6 @@
 """The unit that is planned: named results from named operands. A bare pass is the simplest, and this the fullest:
 
-    h = input_activation((x - input_centre) * input_scale + input_bias + input_residual) * input_factor
+    h = input_activation((x - input_centre) * input_scale + input_bias + input_residual) * input_factor * excitation
     u = conv(h, w) + bias
     z = u * gain + residual
     y = activation(z)
@@ -9,7 +9,9 @@ Arrays go by those names. `sum` and `squares` are the sums of `y` and of its squ
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
 only with `input_bias`, whose derivative serves for both. Gradients that take `y`, `dsum` and `dsquares` add the
 moments' share to `dy`, which is a batch norm's correction. Those that take `h` need not make it again, and if
-the activation's slope shows in it, they take no `input_residual`.
+the activation's slope shows in it, they take no `input_residual`. Those that take `gain` give `dw` and `dbias` as
+the gradients by `w * gain` and `bias * gain`. `excitation` has a number for each image and channel. It comes only in a
+forward pass, and never with a second array of the shape of `x`.
 """
 
 from __future__ import annotations
@@ -32,16 +34,16 @@ PROLOGUE = ("input_centre", "input_scale", "input_bias")
 BESIDE_X = ("input_residual", "input_factor")
 """The prologue's operands: those with one number for each channel, and those shaped like `x`."""
 
-ROLE_OF: dict[str, Role] = {"w": "w", "dw": "w"}
+ROLE_OF: dict[str, Role] = {"w": "w", "dw": "w", "excitation": "x"}
 ROLE_OF |= {d + name: "x" for name in ("x", "h", *BESIDE_X) for d in ("", "d")}
 ROLE_OF |= dict.fromkeys(("y", "dy", "z", "u", "gate", "residual"), "y")
-"""The full arrays, each with the shape of one of the convolution's three."""
+"""The full arrays, each with the shape of one of the convolution's three, or for `excitation` its axes."""
 
-CHANNELS_OF: dict[str, Role] = dict.fromkeys((*PROLOGUE, "dinput_scale", "dinput_bias"), "x")
+CHANNELS_OF: dict[str, Role] = dict.fromkeys((*PROLOGUE, "dinput_scale", "dinput_bias", "row_scale"), "x")
 CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum", "dsquares"), "y")
 """The arrays with one number for each channel, of `x` or of `y`. They are in `spec.sum_dtype`."""
 
-DENSE_ONLY = frozenset([*BESIDE_X, "h", "dh", "gain", "dsum"])
+DENSE_ONLY = frozenset([*BESIDE_X, "excitation", "h", "dh", "gain", "dsum"])
 """What no depthwise kernel reads or writes."""
 
 RESULT_OF: dict[Pass, str] = {"forward": "y", "input_grad": "dx", "filter_grad": "dw"}
@@ -88,7 +90,8 @@ class Work:
 
     @property
     def has_prologue(self) -> bool:
-        return self.input_activation is not None or any(name in self.operands for name in (*PROLOGUE, *BESIDE_X, "h"))
+        names = *PROLOGUE, *BESIDE_X, "excitation", "h"
+        return self.input_activation is not None or any(name in self.operands for name in names)
 
     @property
     def gate(self) -> str:
@@ -106,7 +109,7 @@ class Work:
         """What is computed, in a user's words."""
         given = lambda *names: [name for name in names if name in self.operands or f"d{name}" in self.results]
         before = [*given("input_scale", "input_bias", "input_residual"), *formulas.labels(self.input_activation)]
-        before += given("input_factor")
+        before += given("input_factor", "excitation")
         after = [*given("bias", "gain", "residual"), *formulas.labels(self.activation)]
         after += ["moments"] * ("sum" in self.results or "dsum" in self.operands)
         return [*before, "conv", *after]
@@ -128,9 +131,11 @@ class Work:
 
     def dtype(self, name: str) -> np.dtype:
         """That in which it takes an operand."""
-        return self.spec.sum_dtype if name in CHANNELS_OF else self.spec.compute_dtype
+        return self.spec.sum_dtype if name in CHANNELS_OF or name == "excitation" else self.spec.compute_dtype
 
     def shape(self, name: str) -> tuple[int, ...]:
+        if name == "excitation":
+            return self.spec.replace(size=(1,) * self.spec.rank).x_shape
         if name in ROLE_OF:
             return self.spec.shape(ROLE_OF[name])
         return (self.spec.in_channels if CHANNELS_OF[name] == "x" else self.spec.out_channels,)
@@ -147,7 +152,8 @@ class Work:
         if not self.has_prologue:
             return arrays["x"]
         h = activations.resolve("input_activation", self.input_activation)(self._affine(arrays))
-        h = h * arrays["input_factor"].astype(h.dtype) if "input_factor" in arrays else h
+        for name in filter(arrays.__contains__, ("input_factor", "excitation")):
+            h *= arrays[name].astype(h.dtype)
         return h.astype(self.spec.compute_dtype)
 
     def around_h(self, arrays: Arrays, moving: Collection[str]) -> tuple[Callable[[Arrays], jax.Array], Arrays]:
@@ -211,15 +217,18 @@ class Work:
     def _gradients(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
         dz = self.dz(arrays)
         dy, xs = dz.astype(self.spec.compute_dtype), [arrays["x"]] * 2
+        du = (dz * self.spread(arrays["gain"], "y")).astype(dy.dtype) if "gain" in arrays else None
         if self.spec.is_dense and (self.has_prologue or self.gate == "z"):
             # Or XLA would write what several passes share, such as `h`, its slope, or a dear `dz` in float32.
-            dy, xs = jax.lax.optimization_barrier((dy, xs))
+            dy, du, xs = jax.lax.optimization_barrier((dy, du, xs))
             dz = dy.astype(dz.dtype)
         wanted = [[name for name in names if f"d{name}" in self.results] for names in (PROLOGUE, ("x", *BESIDE_X))]
         (h, by_vectors), (_, by_arrays) = (jax.vjp(*self.around_h({**arrays, "x": x}, n)) for x, n in zip(xs, wanted))
-        results = dict(convolve({"x": arrays.get("h", h), "w": arrays["w"], "dy": dy}))
+        bare = {"x": arrays.get("h", h), "w": arrays["w"], "dy": dy}
+        results = dict(convolve(bare))
         if any(wanted):
-            dh = results["dx"] + arrays["dh"] if "dh" in arrays else results["dx"]
+            dh = results["dx"] if du is None else convolve(bare | {"dy": du})["dx"]
+            dh = dh + arrays["dh"] if "dh" in arrays else dh
             results |= {f"d{name}": grad for name, grad in {**by_vectors(dh)[0], **by_arrays(dh)[0]}.items()}
         return results | ({"dbias": self.channel_sums(dz)} if "dbias" in self.results else {})
 

@@ -87,14 +87,15 @@ def _batch_fused(
     if "w" in counts or "sum" in work.results or explicit:
         return _batch_composite(primitive, operands, mapped_axes, work=work, **params)
     spec = work.spec
-    larger = spec.replace(batch=count * spec.batch)
+    larger = work.replace(spec=spec.replace(batch=count * spec.batch))
 
-    def fold(role: Role, array: jax.Array, axis: int | None) -> jax.Array:
+    def fold(name: str, role: Role, array: jax.Array, axis: int | None) -> jax.Array:
+        if role == "w":
+            return array
         stack = batching.bdim_at_front(array, axis, count)
-        return jnp.moveaxis(stack, 0, spec.layout.axes(role)[0]).reshape(larger.shape(role))
+        return jnp.moveaxis(stack, 0, spec.layout.axes(role)[0]).reshape(larger.shape(name))
 
-    folded = [a if role == "w" else fold(role, a, axis) for role, a, axis in zip(roles, operands, mapped_axes)]
-    results = primitive.bind(*folded, work=work.replace(spec=larger), **params)
+    results = primitive.bind(*map(fold, work.operands, roles, operands, mapped_axes), work=larger, **params)
     places = [(work.shape(name), spec.layout.axes(ROLE_OF[name])[0]) for name in work.results]
     unfolded = [array.reshape(*shape[:at], count, *shape[at:]) for array, (shape, at) in zip(results, places)]
     return unfolded, [at for _, at in places]

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 
 from jconv import compat
 from jconv.planning.options import Options
-from jconv.primitives import sharding
+from jconv.primitives import excitation, sharding
 from jconv.primitives.passes import COMPOSITES, convolve
 from jconv.spec import ConvSpec
 from jconv.work import BESIDE_X, PROLOGUE, RESULT_OF, Arrays, Work
@@ -50,7 +50,7 @@ def convolve_fused(
     """
     results = ("y", *("sum", "squares") * moments, *("h",) * gives_input)
     work = Work(spec, (), results, input_activation, activation)
-    ordered = dict.fromkeys([*_SAVED, "bias", "gain", "residual"]) | operands | {"x": x, "w": w}
+    ordered = dict.fromkeys([*_SAVED, "excitation", "bias", "gain", "residual"]) | operands | {"x": x, "w": w}
     return list(_bind(fused_p, ordered, work, options).values())
 
 
@@ -104,8 +104,11 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
         h, w = {**primals, **moved}.values()
         return convolve("forward", h, w, spec=spec, out_dtype=spec.compute_dtype, options=options)
 
-    _, dz = jax.jvp(layer, [{name: primals[name] for name in tangents}], [tangents])
-    dz = dz.astype(spec.sum_dtype) + (work.spread(arrays["dbias"], "y") if "dbias" in arrays else 0)
+    u, du = jax.jvp(layer, [{name: primals[name] for name in tangents}], [tangents])
+    dz = du.astype(spec.sum_dtype)
+    dz = dz * work.spread(arrays["gain"], "y") if "gain" in arrays else dz
+    dz = dz + u.astype(dz.dtype) * work.spread(arrays["dgain"], "y") if "dgain" in arrays else dz
+    dz = dz + (work.spread(arrays["dbias"], "y") if "dbias" in arrays else 0)
     d = {"dh": dh, "dy": work.times_slope(dz, arrays).astype(spec.compute_dtype)}
     d |= _tangents_of_moments(work, arrays["y"], d["dy"]) if "y" in arrays else {}
     return [d[name] for name in work.results]
@@ -117,42 +120,72 @@ def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, j
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
-    spec, arrays = work.spec, dict(zip(work.operands, primals))
+    arrays = dict(zip(work.operands, primals))
     moving = {f"d{name}": t for name, t in zip(work.operands, tangents) if not isinstance(t, ad.Zero)}
     if "dinput_centre" in moving:
         shift = moving.pop("dinput_centre") * arrays.get("input_scale", 1)
         moving["dinput_bias"] = moving.get("dinput_bias", 0) - shift
-    kept = tuple(dict.fromkeys([*work.results, work.gate, *["u"] * ("dgain" in moving)]))
+    needs_u, is_excited = "dgain" in moving and not _folds_gain(work, moving), "excitation" in arrays
+    kept = tuple(dict.fromkeys([*work.results, work.gate, *["u"] * needs_u, *["h"] * is_excited]))
     out = _bind(fused_p, arrays, work.replace(results=kept), options)
-    gate = {"gate": out[work.gate]} if work.activation else {}
+    d = (_tangents_from_h if is_excited else _tangents)(work, options, arrays, moving, out)
+    if "h" in work.results and "dh" not in d:
+        d["dh"] = jnp.zeros_like(out["h"])
+    results = [out[name] for name in work.results]
+    return results, [sharding.sharded_like(d[f"d{name}"], jax.typeof(out[name])) for name in work.results]
+
+
+def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any], out: Named) -> dict[str, Any]:
+    """Of the results `out`, given those of the operands that are `moving`."""
+    spec, gate = work.spec, {"gate": out[work.gate]} if work.activation else {}
+    gain = {"gain": arrays["gain"]} if "gain" in arrays and _folds_gain(work, moving) else {}
+    if gain and "bias" in arrays:
+        pairs = (("dbias", "gain"), ("dgain", "bias"))
+        if terms := [moving[d] * arrays[other] for d, other in pairs if d in moving]:
+            moving = moving | {"dbias": functools.reduce(jnp.add, terms)}
 
     def tangent(activation: str | None, *moments: str, **known: jax.Array) -> dict[str, jax.Array]:
         results = ("dy", *moments, *["dh"] * ("h" in out))
         saved = [name for name in _SAVED if name != "input_residual" or not work.slope_shows_in_h]
-        operands = {name: arrays.get(name) for name in saved} | {"h": out.get("h")} | known | moving
+        operands = {name: arrays.get(name) for name in saved} | {"h": out.get("h")} | gain | known | moving
         return _bind(fused_tangent_p, operands, work.replace(results=results, activation=activation), options)
 
-    if "gain" in arrays or "dresidual" in moving or "z" in work.results:
+    is_scaled_after = "gain" in arrays and not gain
+    if is_scaled_after or "dresidual" in moving or "z" in work.results:
         # Then `dz` is wanted in memory, and XLA makes it in whichever fusion makes `dy`.
-        dresidual, dgain = moving.pop("dresidual", None), moving.pop("dgain", None)
+        dresidual, dgain = moving.pop("dresidual", None), moving.pop("dgain", None) if is_scaled_after else None
         d = tangent(None) if moving else {}
         terms = [d["dy"]] if d else []
-        if "gain" in arrays:
+        if is_scaled_after:
             d["du"] = d.get("dy", jnp.zeros_like(out["y"]))
             pairs = [(term, arrays["gain"]) for term in terms] + ([] if dgain is None else [(out["u"], dgain)])
-            terms = [(a.astype(spec.sum_dtype) * work.spread(gain, "y")).astype(a.dtype) for a, gain in pairs]
+            terms = [(a.astype(spec.sum_dtype) * work.spread(by, "y")).astype(a.dtype) for a, by in pairs]
         d["dz"] = functools.reduce(jnp.add, [dresidual] * (dresidual is not None) + terms)
         d["dy"] = work.times_slope(d["dz"].astype(spec.sum_dtype), gate).astype(spec.compute_dtype)
     elif "sum" in work.results and _corrects_in_kernel(work, moving):
         d = tangent(None, "dsum", "dsquares", y=out["y"])
     else:
         d = tangent(work.activation, **gate)
-    if "sum" in work.results and "dsum" not in d:
-        d |= _tangents_of_moments(work, out["y"], d["dy"])
-    if "h" in work.results and "dh" not in d:
-        d["dh"] = jnp.zeros_like(out["h"])
-    results = [out[name] for name in work.results]
-    return results, [sharding.sharded_like(d[f"d{name}"], jax.typeof(out[name])) for name in work.results]
+    return d | _tangents_of_moments(work, out["y"], d["dy"]) if "sum" in work.results and "dsum" not in d else d
+
+
+def _tangents_from_h(work: Work, options: Options, arrays: Named, moving: Named, out: Named) -> dict[str, Any]:
+    """After an excitation, whose gradient sums over each image. No product's kernel does, so `h` is saved."""
+    before, without = (
+        ("x", *PROLOGUE, "excitation"),
+        lambda named, names: {n: named[n] for n in named if n not in names},
+    )
+    of_h = {name: moving[f"d{name}"] for name in before if f"d{name}" in moving}
+    dh = excitation.tangent_of_h(work, options, arrays, of_h) if of_h else None
+    arrays, out = {"x": out["h"]} | without(arrays, before), without(out, ["h"])
+    moving = ({"dx": dh} if of_h else {}) | without(moving, [f"d{name}" for name in before])
+    layer = Work(work.spec, tuple(arrays), tuple(name for name in work.results if name != "h"), None, work.activation)
+    return _tangents(layer, options, arrays, moving, out) | ({"dh": dh} if of_h else {})
+
+
+def _folds_gain(work: Work, moving: Named) -> bool:
+    """Whether the gain's gradient comes from the filter's, which spares `u`. cuDNN would round that to half."""
+    return work.spec.is_pointwise and "dw" in moving and "u" not in work.results
 
 
 def _corrects_in_kernel(work: Work, moving: Named) -> bool:
@@ -172,8 +205,21 @@ def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, work: Work, op
     needed = {"dy", *given, *["dsum", "dsquares", "y"] * bool(given.keys() & {"dsum", "dsquares"})}
     known = {name: a for name, a in arrays.items() if not name.startswith("d") and (name != "y" or name in needed)}
     known |= {name: ad.instantiate_zeros(ct) for name, ct in zip(work.results, cotangents) if name in needed}
-    grads = _bind(fused_grads_p, known, work.replace(results=wanted), options)
+    bind = _grads_with_a_gain if "gain" in known else functools.partial(_bind, fused_grads_p)
+    grads = bind(known, work.replace(results=wanted), options)
     return [sharding.sharded_like(grads[n], a.aval.to_ct_aval()) if n in grads else None for n, a in arrays.items()]
+
+
+def _grads_with_a_gain(known: Named, work: Work, options: Options) -> dict[str, jax.Array]:
+    """The gradient by `w * gain` gives both of theirs."""
+    w, outputs = known["w"].astype(work.spec.sum_dtype), work.spec.layout.w[0]
+    results = tuple(dict.fromkeys("dw" if name == "dgain" else name for name in work.results))
+    grads = _bind(fused_grads_p, {**known, "w": w}, work.replace(results=results), options)
+    if "dw" not in grads:
+        return grads
+    others = [axis for axis in range(w.ndim) if axis != outputs]
+    dw = grads["dw"] * jnp.expand_dims(known["gain"], others)
+    return grads | {"dw": dw.astype(known["w"].dtype), "dgain": (grads["dw"] * w).sum(others)}
 
 
 def _composite_transpose(primitive: Primitive, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:

@@ -40,7 +40,7 @@ def requests(
         works = [params.get("work") or Work.of(params["spec"], *_PASSES[primitive])]
     elif primitive in (tangent_p, fused_tangent_p):
         moving = params["work"].operands if "work" in params else ("dx", "dw")
-        works = [Work.of(spec_of(params), "forward")] * len(gradients_among(moving))
+        works = [Work.of(spec_of(params), "forward")] * (len(gradients_among(moving)) + ("dgain" in moving))
     else:
         return []
 
@@ -66,6 +66,8 @@ def takes_steps(work: Work, options: Options) -> bool:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])
     if work.spec.is_empty:
         return False
+    if "excitation" in work.operands and "sum" in work.results:  # Its filter gradient will read `h`.
+        return candidates.has_a_kernel(_as_traced(work.replace(results=("y", "sum", "squares", "h")), options))
     request = _as_traced(work, options)
     if "sum" not in work.results or not work.has_prologue:
         return candidates.has_a_kernel(request)

@@ -70,11 +70,13 @@ def random_tilings(seed):
 
 
 def operands(case, names):
-    arrays = pallas_rows_fused_test.operands(case, set(names) - {*BESIDE_X, "gain"})
+    arrays = pallas_rows_fused_test.operands(case, set(names) - {*BESIDE_X, "excitation", "gain"})
     arrays["w"] = (arrays["w"] / np.sqrt(case.x[-1])).astype(case.dtype)
     x = arrays["x"]
     more = {name: (i + random(x.shape, seed=8 + i) / 2).astype(x.dtype) for i, name in enumerate(BESIDE_X)}
     more["gain"] = 1 + random((case.out,), seed=10) / 4
+    gates, ones = 1 + random((case.x[0], case.x[-1]), seed=11) / 4, (1,) * len(case.taps)
+    more["excitation"] = gates.reshape(*gates.shape, *ones) if case.layout else gates.reshape(len(gates), *ones, -1)
     return arrays | {name: array for name, array in more.items() if name in names}
 
 
@@ -113,6 +115,7 @@ def in_float32(case, conv, input_activation=None, activation=None, moments=False
         a = jax.tree.map(spread, arrays)
         h = (a["x"] - a.get("input_centre", 0)) * a.get("input_scale", 1) + a.get("input_bias", 0)
         h = activations.resolve("", input_activation)(h + a.get("input_residual", 0)) * a.get("input_factor", 1)
+        h *= a.get("excitation", 1)
         u = conv(case, h, a["w"]) + a.get("bias", 0)
         y = activations.resolve("", activation)(u * a.get("gain", 1) + a.get("residual", 0))
         sums = {"sum": by_channel(case, y).sum(1), "squares": by_channel(case, y * y).sum(1)}
@@ -201,6 +204,35 @@ class ResultsTest(ProductTestCase):
         case = layer((13, 56, 57, 144) if ON_GPU else (3, 11, 13, 24), 24)
         self.check_fused(case, [*NORM, "input_residual"], input_activation="relu6", moments=True, gives_input=True)
         self.assertEqual(self.taken, [True, True])
+
+    @parameterized.parameters(
+        sample(
+            [
+                (layer((5, 7, 7, 72), 24), NORM, "silu"),
+                (layer((9, 56, 56, 144) if ON_GPU else (3, 8, 8, 24), 24, "bfloat16"), NORM, "hard_swish"),
+                (layer((37, 28, 28, 240) if ON_GPU else (3, 9, 9, 40), 40, layout="NCHW"), [], None),
+                (layer((70, 33, 728) if ON_GPU else (7, 33, 8), 320 if ON_GPU else 8), ["input_scale", "bias"], "relu"),
+            ],
+            4 * ON_GPU or 1,
+        )
+    )
+    def test_an_excitation(self, case, names, activation):
+        with random_tilings(case.out) if case.layout else contextlib.nullcontext():
+            self.check_fused(case, [*names, "excitation"], True, input_activation=activation, moments=bool(names))
+        self.assertTrue(self.taken[0])
+
+    @parameterized.parameters(sample([(1e-6, 1e3), (1e-7, 1e4), (300.0, 1e-3)], 3 * ON_GPU or 1))
+    def test_gains_of_any_size_keep_their_digits(self, gain, cotangent):
+        """The other channels have a gain of 1 and no gradient."""
+        case = layer((2, 77, 40), 24)
+        (x, w), gains = case.operands(), np.where(np.arange(24) % 2, gain, 1).astype("float32")
+        dy = (random((2, 77, 24), seed=2) * cotangent * (gains != 1)).astype("float16")
+        _, pull_back = jax.vjp(in_kernels(case), {"x": x, "w": w, "gain": gains})
+        (grads,), wide = pull_back({"y": dy}), dy.astype(float)
+        self.assertEqual(self.taken, [True, True])
+        self.assert_close(grads["x"], testing.conv_input_grad(wide * gains, w, x.shape), rtol=RTOL[case.dtype])
+        self.assert_close(grads["w"], testing.conv_filter_grad(x, wide * gains, w.shape), rtol=RTOL[case.dtype])
+        self.assert_close(grads["gain"], (testing.conv(x, w) * wide).sum((0, 1)))
 
     def test_what_the_steps_make_of_the_padding_reaches_no_result(self):
         """The input is centred to zero, and scaled so that a zero past its edge would overflow."""

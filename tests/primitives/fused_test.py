@@ -31,10 +31,16 @@ EVERYTHING = dict(input_activation="silu", activation="gelu", moments=True)
 DENSE_SHAPES = dict.fromkeys(("x", "input_residual", "input_factor"), (2, 3, 4, 5))
 DENSE_SHAPES |= dict.fromkeys(("input_centre", "input_scale", "input_bias"), (5,))
 DENSE_SHAPES |= dict(w=(1, 1, 5, 6), bias=(6,), gain=(6,), residual=(2, 3, 4, 6))
+ALL_DENSE = tuple(DENSE_SHAPES)
+DENSE_SHAPES["excitation"] = (2, 1, 1, 5)
 JOIN = ("x", "w", "input_centre", "input_scale", "input_bias", "input_residual")
 DENSE = {
-    "everything": (tuple(DENSE_SHAPES), EVERYTHING | dict(gives_input=True)),
+    "everything": (ALL_DENSE, EVERYTHING | dict(gives_input=True)),
     "a join, and a norm's correction": (JOIN, dict(input_activation="silu", moments=True, gives_input=True)),
+    "an excitation, and a gain": (
+        (*JOIN[:-1], "excitation", "bias", "gain"),
+        dict(input_activation="silu", moments=True, gives_input=True),
+    ),
 }
 
 
@@ -57,7 +63,7 @@ def with_lax(arrays, input_activation=None, activation=None, moments=False, give
     x, w = arrays["x"], arrays["w"]
     h = (x - arrays.get("input_centre", 0)) * arrays.get("input_scale", 1) + arrays.get("input_bias", 0)
     h = activations.resolve("", input_activation)(h + arrays.get("input_residual", 0)) * arrays.get("input_factor", 1)
-    groups = x.shape[-1] // w.shape[2]
+    h, groups = h * arrays.get("excitation", 1), x.shape[-1] // w.shape[2]
     u = lax.conv_general_dilated(h, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), groups, 1, "highest")
     z = (u + arrays.get("bias", 0)) * arrays.get("gain", 1) + arrays.get("residual", 0)
     y = activations.resolve("", activation)(z)
@@ -138,7 +144,7 @@ class FusedTest(ConvTestCase):
         def each(f):
             by_one = lambda a, name: jax.grad(lambda value: loss_of(f)(a | {name: value}))(a[name])
             of_one = lambda a, i: jax.grad(loss_of(lambda a: [f(a)[i]]))(a)
-            alone = [name for name in ("w", "input_residual", "input_factor", "gain") if name in names]
+            alone = [name for name in ("w", "input_residual", "input_factor", "excitation", "gain") if name in names]
             return lambda a: ([by_one(a, name) for name in alone], [of_one(a, i) for i in (1, 3)])
 
         names, steps = DENSE[name]

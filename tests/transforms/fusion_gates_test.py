@@ -29,7 +29,7 @@ def operands(shape=(2, 5, 6, C), mean=0):
 def passes(f, arrays):
     """How many of the forward pass's ops the pattern has replaced."""
     names = (op.params["call_jaxpr"].jaxpr.debug_info.func_name for op in walk(f, arrays) if "call_jaxpr" in op.params)
-    return sum(name in ("_squeezed", "_excited") for name in names)
+    return sum(name in ("squeezed", "excited") for name in names)
 
 
 class GatesTest(parameterized.TestCase):

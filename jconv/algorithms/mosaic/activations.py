@@ -42,6 +42,11 @@ def _sigmoid_slope(x: jax.Array) -> jax.Array:
     return (s := sigmoid(x)) * (1 - s)
 
 
+def _sigmoid_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
+    """The slope is even, and `1 - s` keeps its digits only on the low side."""
+    return grad * _sigmoid_slope(-lax.abs(x))
+
+
 def _silu_pull_back(x: jax.Array, grad: jax.Array) -> jax.Array:
     return grad * ((s := sigmoid(x)) + (x * s) * (1 - s))
 
@@ -61,7 +66,7 @@ _NAMED: dict[str | None, Activation] = {
     None: Activation(lambda x: x, lambda x, grad: grad),
     "relu": Activation(_relu, lambda x, grad: masked(x > 0, grad)),
     "relu6": Activation(_relu6, _relu6_pull_back),
-    "sigmoid": Activation(sigmoid, lambda x, grad: grad * _sigmoid_slope(x)),
+    "sigmoid": Activation(sigmoid, _sigmoid_pull_back),
     "silu": Activation(lambda x: x * sigmoid(x), _silu_pull_back),
     "gelu": _gated(_normal_cdf, lambda x: lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))),
     "gelu_tanh": _gated(

@@ -35,8 +35,8 @@ class Steps:
         if "h" in cells or not self.work.has_prologue:
             return cells.get("h", cells["x"])
         h = self.activation(self.work.input_activation).apply(self.affine(self.centred(cells["x"]), cells))
-        # Padding comes after the activation, so the copy engine's zeros will not do.
-        return masked(wanted(), _maybe(lax.mul, h, cells.get("input_factor")))
+        h = _maybe(lax.mul, _maybe(lax.mul, h, cells.get("input_factor")), cells.get("excitation"))
+        return masked(wanted(), h)  # Padding comes after the activation, so the copy engine's zeros will not do.
 
     def leave(self, total: jax.Array, cells: Cells, m: int, wanted: Callable[[], jax.Array | None]) -> Cells:
         """From a finished sum, the values of the outputs and the terms of the sums over each channel."""
@@ -54,6 +54,7 @@ class Steps:
         return {"y": y, "z": z, "u": u, "sum": stored, "squares": lax.mul(stored, stored)}
 
     def leave_as_dx(self, grad: jax.Array, cells: Cells, wanted: Callable[[], jax.Array | None]) -> Cells:
+        grad = _maybe(lax.mul, grad, self.vectors.get(("row_scale", 0)))
         if not self.work.has_prologue:
             return {"dx": grad}
         x, activation, found = self.centred(cells["x"]), self.activation(self.work.input_activation), {}

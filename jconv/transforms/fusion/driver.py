@@ -32,9 +32,10 @@ PATTERNS = (
     padding.PATTERN,
     upsampling.PATTERN,
     norm.PATTERN,
+    gates.SQUEEZE,  # It leaves the gate's product as the only reader of the activation.
     prologue.PATTERN,  # Work between two layers goes to the second, whose backward pass recomputes it.
     pooled_norm.PATTERN,
-    gates.PATTERN,
+    gates.PRODUCT,
     activated_norm.PATTERN,
     batch_norm.PATTERN,
     epilogue.PATTERN,

@@ -5,27 +5,21 @@ readers. Here each pass over memory starts again from the norm's half input. Und
 direction are one `Squeeze`.
 """
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jconv.ir.program import Op, Value
 from jconv.planning import options
-from jconv.planning.options import Options
 from jconv.primitives import sharding
+from jconv.primitives.excitation import excited, squeezed
 from jconv.primitives.requests import why_no_kernel_for
-from jconv.primitives.squeeze import spread_p, squeeze_p
 from jconv.squeezes import Squeeze
 from jconv.transforms.fusion import affine, card, dense, epilogue, steps
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
-
-_BY_X, _PRODUCT = 1, 2  # The passes, beside those of the sums.
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
@@ -66,7 +60,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
             *vectors,
             *(jnp.moveaxis(jnp.asarray(arrays[each], jnp.float32), ends, (0, -1)) for each in gate),
         )
-        out = jnp.moveaxis((_excited if gate else _squeezed)(work, chosen, *operands), (0, -1), ends)
+        out = jnp.moveaxis((excited if gate else squeezed)(work, chosen, *operands), (0, -1), ends)
         return [(out if gate else out.squeeze(axes)).astype(graph.dtypes.stored(result))]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
@@ -84,46 +78,5 @@ def _norm_and_activation(graph: Graph, h: Value, channels: Channels) -> list[Ste
     return run if any(step.kind == "scale" for step in run) else []
 
 
-def _anew(scale: jax.Array, passes: int) -> jax.Array:
-    """What is computed from it, XLA can share with no other pass."""
-    return functools.reduce(lambda scale, _: lax.optimization_barrier(scale), range(passes), scale)
-
-
-def _products(by_image: Sequence[jax.Array], shared: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Stacked, so that the transpose sums them all over the batch in one launch."""
-    return jnp.unstack(jnp.stack(by_image) * jnp.stack(shared))
-
-
-def _tangent_by_x(work: Squeeze, primals: Sequence[Any], dx: jax.Array) -> jax.Array:
-    x, shift, scale, bias, *_ = primals
-    return jax.jvp(lambda x: work.activated(x, shift, _anew(scale, _BY_X), bias), [x], [dx])[1]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _squeezed(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array:
-    return work.activated(*operands).sum(work.positions, keepdims=True)
-
-
-@_squeezed.defjvp
-def _squeezed_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
-    (total, by_scale, by_bias), (dx, _, dscale, dbias) = squeeze_p.bind(*primals, work=work, options=chosen), tangents
-    by_x = _tangent_by_x(work, primals, dx).sum(work.positions, keepdims=True)
-    return total, by_x + sum(_products([by_scale, by_bias], [dscale, dbias]))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _excited(work: Squeeze, chosen: Options, *operands: jax.Array) -> jax.Array:
-    x, shift, scale, bias, gate = operands
-    return (work.activated(x, shift, _anew(scale, _PRODUCT), bias) * gate).astype(work.dtype("y"))
-
-
-@_excited.defjvp
-def _excited_jvp(work: Squeeze, chosen: Options, primals: Any, tangents: Any) -> Any:
-    (*given, gate), (dx, _, dscale, dbias, dgate) = primals, tangents
-    weights = dgate, *_products([gate, gate], [dscale, dbias])
-    (by_vectors,) = spread_p.bind(*given, *weights, work=work.replace(is_backward=True), options=chosen)
-    by_x = _tangent_by_x(work, primals, dx) * gate
-    return _excited(work, chosen, *primals), (by_x + by_vectors.astype(by_x.dtype)).astype(by_vectors.dtype)
-
-
-PATTERN = Pattern("gate", ("reduce_sum", "mul"), _match)
+SQUEEZE = Pattern("gate", ("reduce_sum",), _match)
+PRODUCT = Pattern("gate", ("mul",), _match)

@@ -30,6 +30,7 @@ ROOTS = (*CONVOLUTIONS, "dot_general")
 
 # The operand that each kind of step becomes.
 _BEFORE = {"shift": "input_bias", "scale": "input_scale", "residual": "input_residual", "factor": "input_factor"}
+_BEFORE["excitation"] = "excitation"
 _AFTER = {"shift": "bias", "scale": "gain", "residual": "residual"}
 
 _NO_GAIN = "no kernel for this card gains by its steps"
@@ -168,6 +169,8 @@ class Layer:
         for step in self.prologue:
             if step.kind in ("residual", "factor"):
                 operands[_BEFORE[step.kind]] = like_x(step.operand)
+            elif step.kind == "excitation":
+                operands["excitation"] = jnp.asarray(arrays[operands_of([step])[0]], spec.sum_dtype)
         if scales := [step for step in self.epilogue if step.kind == "scale"]:
             operands["gain"] = affine.fold(scales, arrays, spec.out_channels).scale
         for step in self.epilogue:

@@ -13,7 +13,7 @@ from jconv.transforms.fusion.layer import ROOTS, Layer
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
-_ORDER = {"shift": 0, "scale": 0, "residual": 1, "activation": 2, "factor": 3}
+_ORDER = {"shift": 0, "scale": 0, "residual": 1, "activation": 2, "factor": 3, "excitation": 3}
 
 
 class _Run(NamedTuple):
@@ -62,6 +62,8 @@ def _paths(graph: Graph, op: Op, layer: Layer, run: _Run) -> Iterator[tuple[_Run
     can_give = spec.is_dense and spec.is_pointwise and not any(step.computes for step in run.steps)
     is_open = (can_give or not is_shared) and len(run.steps) < steps.MOST_STEPS
     found = steps.into(graph, value, layer.x_channels) if is_open else []
+    if can_give and not (found or is_shared or run.given):
+        found = steps.excitation(graph, value, layer.work.shape("excitation")) * (value.aval.shape == spec.x_shape)
     if found and is_shared and not epilogue.is_rounded(graph, value, dtype):
         yield run, f"another op reads its input in {graph.dtypes.stored(value).name}, which the kernel would round"
         return
@@ -111,14 +113,14 @@ def _is_a_free_bias(graph: Graph, layer: Layer, run: _Run) -> bool:
 
 def _why_not_ahead_of(graph: Graph, step: Step, run: list[Step], layer: Layer) -> str | None:
     is_late = step.computes and any(_ORDER[step.kind] >= _ORDER[each.kind] for each in run if each.computes)
-    if step.is_affine or not step.computes:
+    if step.is_affine or not step.computes or step.kind == "excitation":
         return affine.why_not(graph, [step, *run]) if step.is_affine else None
     if step.kind == "activation":
         return "there are steps after the activation" if is_late else None
     what, dtype = "sum" if step.kind == "residual" else "product", layer.work.spec.compute_dtype
     if not layer.work.spec.is_dense:
         return f"its input is a {what} of two arrays"
-    if is_late:
+    if is_late or any(each.kind == "excitation" for each in run):
         return f"the steps after a {what} of two arrays are not in a kernel's order"
     (operand,) = steps.operands_of([step])
     if step.kind == "residual" and _has_its_own_norm(graph, step, layer):

@@ -35,7 +35,7 @@ class Channels(NamedTuple):
 class Step(NamedTuple):
     """`result` from `source`. `name` is an op's or an activation's, and `operand` is the op's other one."""
 
-    kind: Literal["view", "cast", "shift", "scale", "residual", "factor", "activation"]
+    kind: Literal["view", "cast", "shift", "scale", "residual", "factor", "excitation", "activation"]
     name: str
     source: Value
     result: Value
@@ -68,6 +68,17 @@ def into(graph: Graph, value: Value, channels: Channels) -> list[Step]:
         return [unnamed]
     activation = [step for step in activations(graph, value) if step.result is value][:1]
     return activation or [step for v in producer.inputs if (step := as_step(graph, producer, v, channels))]
+
+
+def excitation(graph: Graph, value: Value, shape: Sequence[int]) -> list[Step]:
+    """The step whose result `value` is, if that multiplies by an array of this smaller `shape`."""
+    op = graph.producers.get(value)
+    if op is None or op.name != "mul" or not graph.is_free(op):
+        return []
+    source, gate = sorted(op.inputs, key=lambda each: each.aval.shape != value.aval.shape)
+    is_alike = source.aval.shape == value.aval.shape != tuple(shape) and source.aval.sharding == value.aval.sharding
+    is_gate = gate.aval.shape == tuple(shape) and is_alike and source.aval.dtype == value.aval.dtype
+    return [Step("excitation", op.name, source, value, frozenset([op]), gate)] * is_gate
 
 
 def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:

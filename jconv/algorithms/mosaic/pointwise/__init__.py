@@ -20,6 +20,8 @@ from jconv.layout import Layout
 from jconv.work import ROLE_OF, Work
 
 _TUNING_CANDIDATES = 8
+_LARGEST_WEIGHT = 2.0**14
+_LEAST_EXCITED = 32  # Positions of an image. A tile loads the excitation of each image that it may touch.
 _LEAST_US, _LEAST_GAIN_US = 16, 1  # Of `cost.unfused_us`, which is the least that XLA could take.
 
 
@@ -53,6 +55,9 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if "h" in problem.work.operands and problem.work.passes == ("filter_grad",):
         return "its prologue is done already"
+    is_gated = "excitation" in problem.work.operands
+    if is_gated and not (problem.spec.is_pointwise and math.prod(problem.spec.size) >= _LEAST_EXCITED):
+        return f"it takes an excitation only in a 1x1 layer, on images of {_LEAST_EXCITED} positions or more"
     spec = patches.flattened(problem.work).spec
     if spec.compute_dtype.name not in ("float16", "bfloat16"):
         return f"multiplies in float16 and bfloat16, not {spec.compute_dtype.name}"
@@ -95,11 +100,12 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
 
     work, flat, arch = problem.work, patches.flattened(problem.work), launch.arch_for(problem)
     given, results = dict(zip(work.operands, operands)), dict[str, jax.Array]()
-    rounded = {name: a.astype(work.spec.compute_dtype) if name in ROLE_OF else a for name, a in given.items()}
+    rounded = {name: a.astype(work.dtype(name)) if name in ROLE_OF else a for name, a in given.items()}
     arrays = {name: patches.as_matrix(work.spec, name, array) for name, array in rounded.items()}
+    folded = _with_gain(work, given["w"], arrays.pop("gain")) if "gain" in given and "dy" in given else {}
     if config.product:
         tiled = Product(flat, problem.out_dtype, arch, config.product)
-        results |= product.run(arrays, tiling=tiled, interpret=problem.interpret)
+        results |= product.run(arrays | folded, tiling=tiled, interpret=problem.interpret)
     if config.filter_grad:
         tiled_grad = FilterGrad(flat, arch, config.filter_grad)
         results["dw"] = filter_grad.run(arrays, tiling=tiled_grad, interpret=problem.interpret)
@@ -111,3 +117,13 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     if "dbias" in work.results:
         results["dbias"] = work.channel_sums(work.dz(given))
     return [patches.as_array(work, name, results[name]) for name in work.results]
+
+
+def _with_gain(work: Work, w: jax.Array, gain: jax.Array) -> dict[str, jax.Array]:
+    """An input gradient's filter. In float16 a small gain would flush it to zero, so each row has a scale apart."""
+    w, dtype = patches.as_matrix(work.spec, "w", w) * gain, work.spec.compute_dtype
+    if dtype != jnp.float16:
+        return {"w": w.astype(dtype)}
+    largest = jnp.abs(w).max(1)
+    scale = jnp.where(jnp.isfinite(largest), jnp.maximum(largest / _LARGEST_WEIGHT, jnp.finfo(w.dtype).tiny), 1)
+    return {"w": (w / scale[:, None]).astype(dtype), "row_scale": scale}

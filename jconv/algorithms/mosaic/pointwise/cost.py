@@ -68,6 +68,7 @@ def unfused_us(work: Work, arch: Arch) -> float:
     before, after = (inputs, outputs) if "y" in work.results else (outputs, inputs)
     rewrites = tiles or ("y" in work.results and (work.activation or {"bias", "gain"} & {*work.operands}))
     passes = before * (len(lefts) + 1) * has_steps(work, lefts[0])
+    passes += before * ("gain" in work.operands and "input_grad" in work.passes)
     passes += after * (1 + len(tiles) + len(written) if rewrites else bool(totals))
     return (
         len(work.passes) * library_us(work, arch) + 2 * rows * passes / arch.bytes_per_us + H100.sum_us * bool(totals)
@@ -102,8 +103,8 @@ def _turn(tiling: Product, k: Constants) -> float:
     panels_in, panels_out = depth / tiling.left_panel, config.columns // tiling.out_panel
 
     tensor = config.rows * depth * config.columns / PRODUCTS_PER_CYCLE
-    each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + 0.3)
-    entering = depth * (config.rows * each / THREADS + k.vector * _vectors(work, before))
+    each = k.entering * (_instructions(work, before, k) * tiling.has_prologue + tiling.images + 0.3)
+    entering = depth * (config.rows * each / THREADS + k.vector * (_vectors(work, before) + tiling.images))
     multiplying = CONSUMERS * (k.product * tensor + entering) + k.write * panels_in * len(names.entered)
 
     each = (
@@ -129,7 +130,8 @@ def filter_grad_us(tiling: FilterGrad, k: Constants = H100) -> float:
 
 
 def _vectors(work: Work, role: str) -> int:
-    return sum(CHANNELS_OF.get(name) == role for name in work.operands)
+    names = ["row_scale" if name == "gain" and "dy" in work.operands else name for name in work.operands]
+    return sum(CHANNELS_OF.get(name) == role for name in names)
 
 
 def _instructions(work: Work, role: str, k: Constants) -> float:

@@ -33,8 +33,9 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
     shapes = dict.fromkeys(tiling.arrays.entered, (rows, summed)) | dict.fromkeys(
         tiling.arrays.outputs, (rows, columns)
     )
+    tables = {"w": w} | {name: panels.padded(arrays[name], len(arrays[name]), depth) for name in tiling.tables[1:]}
     smem = buffers(tiling, interpret)
-    given = run_blocks(arrays | {"w": w}, shapes, depth, tiling, smem, Producer, Consumer, "pointwise", interpret)
+    given = run_blocks(arrays | tables, shapes, depth, tiling, smem, Producer, Consumer, "pointwise", interpret)
     if config.is_joint:
         dw = given["dw"].swapaxes(2, 3) if tiling.joint_is_transposed else given["dw"]
         given["dw"] = dw[:, :, : config.columns, :summed].sum(0).reshape(width, summed)[:columns]

@@ -72,7 +72,13 @@ class Product:
     @property
     def tables(self) -> tuple[str, ...]:
         """What it reads beside the rows and the steps' vectors."""
-        return ("w",)
+        return "w", *("excitation",) * ("excitation" in self.work.operands)
+
+    @property
+    def images(self) -> int:
+        """The most whose excitations one consumer's rows need."""
+        positions, rows = math.prod(self.work.spec.size), self.config.rows
+        return cdiv(positions - math.gcd(positions, rows) + rows, positions) * ("excitation" in self.tables)
 
     @property
     def is_forward(self) -> bool:

@@ -7,6 +7,7 @@ rows lie, and what a stage holds.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -150,7 +151,7 @@ class Consumer(Warpgroup):
         tiling, config, width, in_stage = self.tiling, self.tiling.config, self.tiling.left_panel, self.tiling.parts
         for i in range(in_stage):
             left = k * config.depth + i * width
-            operand = self.entered({n: self.smem[n].at[slot, self.index, i] for n in tiling.arrays.lefts}, left)
+            operand = self.entered({n: self.smem[n].at[slot, self.index, i] for n in tiling.arrays.lefts}, turn, left)
             if config.is_joint:
                 self.smem["whole dz"][self.index, :, left : left + width] = operand
             if written := dict.fromkeys(tiling.arrays.entered, operand):
@@ -163,13 +164,26 @@ class Consumer(Warpgroup):
         w = self.smem["w"].at[k if self.tiling.config.keeps_filter else slot, i]
         return w.transpose((1, 0)) if self.tiling.filter_is_transposed else w
 
-    def entered(self, lefts: dict[str, Ref], left: Index) -> jax.Array:
+    def entered(self, lefts: dict[str, Ref], turn: jax.Array, left: Index) -> jax.Array:
         cells = {name: panels.read(panel) for name, panel in lefts.items()}
         first = cells[self.tiling.arrays.lefts[0]]
         if not self.tiling.has_prologue:
             return first
+        if self.tiling.images:
+            cells["excitation"] = self.excitation(turn, left, first.shape)
         steps = Steps(self.tiling.work, panels.spread(self.gmem["before"], left, first.shape))
         return steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None).astype(first.dtype)
+
+    def excitation(self, turn: jax.Array, left: Index, shape: tuple[int, ...]) -> jax.Array:
+        """Each row's, from that of its image."""
+        table, positions = self.gmem["excitation"], math.prod(self.tiling.work.spec.size)
+        first, offset = panels.divided(self.top(turn, self.index), positions)
+        rows = {str(i): table.at[lax.min(first + i, jnp.int32(table.shape[0] - 1))] for i in range(self.tiling.images)}
+        value, *later = panels.spread(rows, left, shape).values()
+        for i, each in enumerate(later, 1):
+            is_before = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=panels.LAYOUT) < i * positions - offset
+            value = lax.select(is_before, value, each)
+        return value
 
     def multiply(self, totals: Ref, operand: jax.Array, w: Ref) -> None:
         if not self.interpret:

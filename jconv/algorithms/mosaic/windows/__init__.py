@@ -96,6 +96,8 @@ def why_not(problem: Problem) -> str | None:
         return f"it gives {' or '.join(dtype.name for dtype in gives)}, not {problem.out_dtype.name}"
     if "h" in work.results or "h" in work.operands:
         return "it leaves its prologue to XLA, and so saves nothing by writing that"
+    if "gain" in work.operands and "dy" in work.operands:
+        return "it takes a gain only in a forward pass"
     if problem.pass_name == "filter_grad" and work.is_fused:
         return "it takes a filter gradient alone only as a bare pass"
     if spec.dwarfed_by((spec.batch, *folded_size(spec), spec.in_channels)):

@@ -48,7 +48,7 @@ def as_output(array: jax.Array, cover: Cover) -> jax.Array:
     array = panels.padded(array, *cover.stored)
     if max(cover.phases) > 1:
         return _in_cells(array, cover.phases)
-    return array.reshape(*cover.extent, cover.tiles, cover.pitch) if cover.pitch < cover.columns else array
+    return array.reshape(*cover.extent, cover.tiles, cover.pitch) if cover.clips else array
 
 
 def from_output(array: jax.Array, cover: Cover) -> jax.Array:
@@ -83,10 +83,11 @@ def banded_filter(w: jax.Array, cover: Cover) -> jax.Array:
 
 def unbanded_filter(w: jax.Array, cover: Cover) -> jax.Array:
     """The inverse of `banded_filter`."""
-    w = packed(w, cover)
-    if cover.layer.groups == 1:
-        return w[:, : cover.inputs]
-    return jnp.take_along_axis(w, (jnp.arange(cover.inputs)[:, None] + _own_inputs(cover))[None], 1, mode="clip")
+    outputs = np.arange(cover.layer.out_channels)
+    columns = outputs // cover.pitch * cover.columns + outputs - cover.first_output(outputs // cover.pitch)
+    if cover.layer.groups == 1 and np.array_equal(columns, outputs):
+        return w[:, : cover.inputs, : len(outputs)]
+    return w.at[:, jnp.arange(cover.inputs)[:, None] + _own_inputs(cover), columns].get(mode="promise_in_bounds")
 
 
 def _own_inputs(cover: Cover) -> jax.Array:
@@ -116,9 +117,9 @@ def filter_tap(cover: Cover, taps: Sequence[Index], i: int) -> Index:
 
 def output_window(gmem: Ref, cover: Cover, at: Sequence[Index], tile: Index, left: Index, width: int) -> Ref:
     """Of an array `as_output`. `at` is a corner, and then any phases. `left` counts from the start of the tile."""
-    if cover.pitch < cover.columns:
+    if cover.clips:
         return gmem.at[*map(pl.ds, at, cover.box), tile, pl.ds(left, width)]
-    return _window(gmem, cover.phases, at, at[len(cover.box) :], cover.box, tile * cover.pitch + left, width)
+    return _window(gmem, cover.phases, at, at[len(cover.box) :], cover.box, cover.first_output(tile) + left, width)
 
 
 def input_window(

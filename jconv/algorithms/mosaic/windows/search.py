@@ -29,6 +29,7 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch, writes_input: bool = F
     layer, most_shared = as_forward(work), 1 if has_phases(work) else work.spec.taps[0]
     depths = [n // layer.compute_dtype.itemsize for n in (128, 64, 32)]
     widths = {*even_tiles(layer.out_channels, 256, (32, PANEL)), 16, 32, PANEL}
+    widths |= {n for n in [math.lcm(layer.multiplier, 16)] if layer.groups > 1 and n <= 256}  # Whole groups.
     choices = itertools.product(_boxes(layer, most_shared), depths, sorted(widths), (True, False), ((2, 2), (1, 1)))
     configs = (
         ProductConfig(

@@ -26,6 +26,7 @@ from jconv.work import BESIDE_X, PROLOGUE, Work
 
 _ROWS_OF_A_SWIZZLE = 8
 _LEAST_SWIZZLE = 32  # In bytes.
+SECTOR_BYTES = 32  # Of the cache. The copy engine is slower on a run that starts within one.
 _MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
 
 
@@ -33,7 +34,8 @@ def of_product(work: Work) -> Work:
     """The product kernel's share: all but the filter gradient, and the steps on its left operand."""
     without = lambda names, *dropped: tuple(name for name in names if name not in dropped)
     if "y" in work.results:
-        return work.replace(operands=without(work.operands, *PROLOGUE, *BESIDE_X), input_activation=None)
+        operands = without(work.operands, *PROLOGUE, *BESIDE_X, "excitation")
+        return work.replace(operands=operands, input_activation=None)
     operands = without(work.operands, "gate", "y", "dsum", "dsquares")
     return work.replace(operands=operands, results=without(work.results, "dw", "dbias"), activation=None)
 
@@ -146,6 +148,15 @@ class Cover:
         return whole[-1] if whole and 2 * whole[-1] > self.columns and has_an_axis else self.columns
 
     @property
+    def clips(self) -> bool:
+        """Whether a copy of a tile's outputs stops short of its columns."""
+        return self.pitch < self.columns
+
+    def first_output(self, tile: Any) -> Any:
+        """That of a tile's first column."""
+        return tile * self.pitch
+
+    @property
     def tiles(self) -> int:
         return cdiv(self.layer.out_channels, self.pitch)
 
@@ -167,14 +178,23 @@ class Cover:
         """A tile of outputs sums over the inputs of the groups that it touches, which start here."""
         if self.layer.groups == 1:
             return 0 * tile
-        return tile * self.pitch // self.layer.multiplier * self.inputs // self.alignment * self.alignment
+        return tile * self.pitch // self.layer.multiplier * self.inputs // self.input_unit * self.input_unit
+
+    @functools.cached_property
+    def input_unit(self) -> int:
+        """Tiles start at a whole sector, unless that takes another step."""
+        sector = self.alignment * SECTOR_BYTES // launch.STRIDE_BYTES
+        return min(sector, self.alignment, key=self._span)
 
     @functools.cached_property
     def span(self) -> int:
         """The inputs that each tile sums over, in whole steps. The filter has zeros for those of other groups."""
-        tiles = np.arange(self.tiles)
-        last_groups = (np.minimum((tiles + 1) * self.pitch, self.layer.out_channels) - 1) // self.layer.multiplier
-        return cdiv(int(((last_groups + 1) * self.inputs - self.first_input(tiles)).max()), self.depth) * self.depth
+        return self._span(self.alignment)
+
+    def _span(self, unit: int) -> int:
+        starts, width = np.arange(self.tiles) * self.pitch, self.layer.multiplier
+        ends = cdiv(np.minimum(starts + self.pitch, self.layer.out_channels), width) * self.inputs
+        return cdiv(int((ends - starts // width * self.inputs // unit * unit).max()), self.depth) * self.depth
 
     @property
     def covered(self) -> int:
@@ -229,6 +249,17 @@ class PhasedCover(Cover):
         taps = np.stack([back[-1] - back[i] for back, i in zip(backs, np.unravel_index(order, spec.taps))], 1)
         starts = np.searchsorted(phase[order], np.arange(math.prod(spec.stride) + 1)) * self.steps[-1]
         return len(order) - 1 - order if spec.flip else order, taps.astype(np.int32), starts.astype(np.int32)
+
+
+class ReadCover(Cover):
+    """That of a filter gradient, which only reads its outputs. A tile may then start early, at a whole sector."""
+
+    @property
+    def clips(self) -> bool:
+        return super().clips and 2 * self.pitch % SECTOR_BYTES == 0
+
+    def first_output(self, tile: Any) -> Any:
+        return tile * self.pitch // (SECTOR_BYTES // 2) * (SECTOR_BYTES // 2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -333,7 +364,7 @@ class FilterGrad:
 
     @functools.cached_property
     def cover(self) -> Cover:
-        return Cover(self.spec, self.config.box, self.config.shared, PANEL, PANEL)
+        return ReadCover(self.spec, self.config.box, self.config.shared, PANEL, PANEL)
 
     @property
     def owners(self) -> int:
