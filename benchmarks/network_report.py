@@ -26,6 +26,7 @@ TITLES = {
     "float32": "JAX, float32",
     "hand_cast": "JAX, cast by hand",
     "hand_cast_buffers": "the same, with command buffers",
+    "hand_cast_bfloat16": "the same in bfloat16",
     "torch": "PyTorch autocast",
     "torch_compile": "`torch.compile`",
 }

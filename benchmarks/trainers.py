@@ -29,11 +29,11 @@ Grads = dict[str, np.ndarray]  # By the path of the Flax model's parameter.
 
 
 def half_dtype(mode: str) -> str:
-    return "bfloat16" if mode == "jconv_bfloat16" else "float16"
+    return "bfloat16" if mode.endswith("bfloat16") else "float16"
 
 
 class JaxTrainer:
-    """Cast by hand, the model has float16 layers and a fixed loss scale. jconv's is float32 under autocast.
+    """Cast by hand, the model has half layers and a fixed loss scale. jconv's is float32 under autocast.
 
     `jconv_accelerate` is the model cast by hand, under `accelerate`, and `jconv_portable` has no kernels.
     """
@@ -45,7 +45,7 @@ class JaxTrainer:
         params = variables.pop("params")
         optimizer = optax.sgd(LEARNING_RATE, MOMENTUM)
         if by_hand:
-            model = model.clone(dtype=jnp.float16)
+            model = model.clone(dtype=jnp.dtype(half))
 
         def loss(params: Any, stats: Any, batch: Batch) -> tuple[jax.Array, Any]:
             logits, stats = model.apply({"params": params, **stats}, batch[0], mutable=list(stats))
@@ -151,7 +151,7 @@ class TorchTrainer:
 
 TRAINERS = {
     name: functools.partial(TorchTrainer if name.startswith("torch") else JaxTrainer, mode=name)
-    for name in ("float32", "hand_cast", "hand_cast_buffers", "torch", "torch_compile", *_JCONV)
+    for name in ("float32", "hand_cast", "hand_cast_buffers", "hand_cast_bfloat16", "torch", "torch_compile", *_JCONV)
 }
 REFERENCES = {
     "torch": functools.partial(TorchTrainer, mode="reference"),

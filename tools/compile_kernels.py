@@ -161,6 +161,7 @@ SAMPLES = {
     ],
     "pallas_windows": [
         Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 64), (3, 3), kernels=3, dense=64),
+        Sample("thin", jconv.conv, (32, 56, 56, 3), (7, 7), stride=2, dense=64),
         Sample("groups", jconv.conv, (32, 28, 28, 112), (3, 3), "bfloat16", stride=2, groups=2),
         Sample("phases", _grads(jconv.conv, 0, 1), (32, 28, 28, 128), (3, 3), stride=2, kernels=3, dense=128),
         Sample("int8", jconv.conv, (8, 8, 14, 14, 128), (3, 3, 3), "int8", dense=128),

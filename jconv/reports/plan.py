@@ -70,7 +70,7 @@ def plan(x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **key
       **keywords: `conv`'s.
 
     Examples:
-      >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float16"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float16")
+      >>> x, w = jax.ShapeDtypeStruct((8, 56, 56, 64), "float32"), jax.ShapeDtypeStruct((3, 3, 64, 64), "float32")
       >>> forward = jconv.plan(x, w, padding="SAME").forward
       >>> forward.algorithm, forward.rejected["shifts"]
       ('xla', 'it takes depthwise layers only, and this one has 64 inputs per group')

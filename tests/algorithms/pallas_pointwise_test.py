@@ -224,6 +224,7 @@ class ResultsTest(ProductTestCase):
     @parameterized.parameters(sample([(1e-6, 1e3), (1e-7, 1e4), (300.0, 1e-3)], 3 * ON_GPU or 1))
     def test_gains_of_any_size_keep_their_digits(self, gain, cotangent):
         """The other channels have a gain of 1 and no gradient."""
+        jax.clear_caches()  # Or `taken` would miss what another case has lowered.
         case = layer((2, 77, 40), 24)
         (x, w), gains = case.operands(), np.where(np.arange(24) % 2, gain, 1).astype("float32")
         dy = (random((2, 77, 24), seed=2) * cotangent * (gains != 1)).astype("float16")

@@ -116,6 +116,17 @@ class ResultsTest(pointwise.ProductTestCase):
         with random_tilings(seed) if seed % 4 else contextlib.nullcontext():
             self.check_fused(case, names, has_nan=seed % 5 == 0, **steps)
 
+    @parameterized.parameters(sample(range(200, 216), 16 * ON_GPU or 1))
+    def test_random_thin_layers(self, seed):
+        case = random_layer(seed)
+        strides = tuple(min(taps, 2 + seed % 2) for taps in case.taps)
+        case = case.replace(x=(*case.x[:-1], 1 + seed % 7), out=min(case.out, 72), groups=1, stride=strides, dilation=1)
+        if seed % 4 == 0:
+            return self.check(case, WINDOWS)
+        with random_tilings(seed):
+            names, steps = pointwise.random_steps(case, seed)
+            self.check_fused(case, names, has_nan=seed % 5 == 0, **steps)
+
     @parameterized.parameters(sample(range(180, 200), 20 if ON_GPU else 1))
     def test_random_int8_layers_are_exact(self, seed):
         case = random_layer(seed, ["int8"])
@@ -162,6 +173,32 @@ class ResultsTest(pointwise.ProductTestCase):
             self.assertTrue(finite.any() and np.isinf(want).any() and np.isnan(want).any())
             np.testing.assert_array_equal(got[~finite], want[~finite], name)
             self.assert_close(got[finite], want[finite], name)
+
+    @parameterized.parameters(
+        sample(
+            [
+                Case((9, 56, 57, 3) if ON_GPU else (1, 9, 8, 3), (7, 3), 16, stride=2, padding=3, flip=True),
+                Case((2, 40, 35, 3), (16, 16), 24, stride=16, layout="NCHW", dtype="bfloat16"),
+                Case((3, 700, 1), (10,), 72, stride=5, padding=((9, -2),)),
+                Case((1, 5, 4, 9, 2), (2, 3, 4), 16, stride=(1, 2, 3), padding="SAME", layout="NCDHW"),
+            ],
+            4 * ON_GPU or 1,
+        )
+    )
+    def test_a_thin_strided_layer_keeps_an_infinity_in_its_windows(self, case):
+        case = case.replace(dtype="float16" if case.dtype == "float32" else case.dtype)
+        (x, w), keywords = case.operands(), case.keywords
+        dy = random(testing.conv(x, w, **keywords).shape, case.dtype, seed=2)
+        bad_x = x.copy()
+        bad_x.flat[[0, x.size // 3]] = np.inf, np.nan
+        for name, others in {"conv": (w,), "conv_filter_grad": (dy, w.shape)}.items():
+            layer = jax.jit(lambda x: getattr(jconv, name)(x, *others, **keywords, algorithm=WINDOWS))  # noqa: B023
+            for each in x, bad_x:
+                with np.errstate(invalid="ignore"):
+                    got, want = np.asarray(layer(each)), getattr(testing, name)(each, *others, **keywords)
+                finite = np.isfinite(want)
+                np.testing.assert_array_equal(got[~finite].astype(float), want[~finite], name)
+                self.assert_close(got[finite], want[finite], name)
 
     @parameterized.parameters(sample([(1, True), (2, True), (2, False)], 3 * ON_GPU or 1))
     def test_between_two_batch_norms(self, stride, sums_the_filter_grad):
@@ -242,8 +279,8 @@ class PlanningTest(parameterized.TestCase):
         (Case((128, 28, 28, 128), (3, 3), 128, padding=1), [WINDOWS] * 3),
         (Case((128, 28, 28, 192), (3, 3), 192, 8, stride=2, padding=1), [WINDOWS] * 3),
         (Case((2, 32, 32, 32, 64), (3, 3, 3), 64, padding=1), [WINDOWS] * 3),
-        (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), ["xla"] * 3),
-        (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), ["xla", "xla", "pallas_pointwise"]),
+        (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), [WINDOWS, "xla", "xla"]),
+        (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), [WINDOWS, "xla", "pallas_pointwise"]),
         (Case((128, 28, 28, 128), (1, 1), 128), ["matmul"] * 3),
         (Case((8, 64, 64, 64), (3, 3), 64, dilation=10**6, padding="SAME"), ["xla"] * 3),
     )
@@ -251,13 +288,14 @@ class PlanningTest(parameterized.TestCase):
         self.assertEqual([each.algorithm for each in planned(case)], algorithms)
 
     @parameterized.parameters(
-        (Case((128, 28, 28, 128), (3, 3), 128, padding=1), WINDOWS),
-        (Case((16, 3199, 512), (3,), 512, stride=2), WINDOWS),
-        (Case((128, 224, 224, 3), (16, 16), 768, stride=16), "matmul"),
-        (Case((16, 64000, 1), (1024,), 1026, stride=256), "matmul"),
+        (Case((128, 28, 28, 128), (3, 3), 128, padding=1), [WINDOWS] * 2),
+        (Case((16, 3199, 512), (3,), 512, stride=2), [WINDOWS] * 2),
+        (Case((128, 224, 224, 3), (16, 16), 768, stride=16), ["matmul", WINDOWS]),
+        (Case((16, 64000, 1), (1024,), 1026, stride=256), ["matmul", WINDOWS]),
+        (Case((16, 64000, 1), (1024,), 1026, stride=256, dilation=2), ["matmul"] * 2),
     )
-    def test_deterministic_gradients_go_to_matmul_where_tiles_would_be_mostly_zeros(self, case, algorithm):
-        self.assertEqual([each.algorithm for each in planned(case, deterministic=True)[1:]], [algorithm] * 2)
+    def test_deterministic_gradients_go_to_matmul_where_tiles_would_be_mostly_zeros(self, case, algorithms):
+        self.assertEqual([each.algorithm for each in planned(case, deterministic=True)[1:]], algorithms)
 
     @parameterized.parameters(
         (jconv.conv_input_grad, [(512, 1024, 8), (4, 1, 8)], (512, 4096, 1), 4),

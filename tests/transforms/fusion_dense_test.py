@@ -47,10 +47,14 @@ def gate(x, m, n):
     return (silu(x @ m) * (x @ n)) @ m
 
 
+def excite(h):
+    return h * sigmoid(h.mean((1, 2), keepdims=True))
+
+
 def everything(x, r, v, m, n, s, b):
     """Under `autocast`, what leads to an output stays in float32, so a layer comes last."""
     h = silu(conv(x, v) * s + b + conv(r, v))
-    return conv(gate(mlp(conv(h, v), m, n, s, b), m, n) / 8 + h, v)
+    return conv(excite(silu(conv(gate(mlp(conv(h, v), m, n, s, b), m, n) / 8 + h, v) * s + b)), v)
 
 
 PATTERNS = {
@@ -110,6 +114,19 @@ PATTERNS = {
     "an activation after a gate": (lambda x, r, m: relu(x * r) @ m, []),
     "a square": (lambda x, m: (x * x) @ m, "elementwise conv"),
     "a gated output": (lambda x, r, m: (x @ m) * r, []),
+    "an excitation": (lambda x, v: conv(excite(x), v), "excitation conv"),
+    "an excitation after a norm": (
+        lambda x, m, s, b: excite(silu((x - b) * s + b)) @ m,
+        "input_scale input_bias silu excitation conv",
+    ),
+    "an excitation, channels first": (
+        lambda t, m: jnp.einsum("nihw,io->nohw", t.max((2, 3), keepdims=True) * t, m),
+        "excitation conv",
+    ),
+    "an excitation of a sum": (lambda x, r, v: conv(relu(x + r) * r[:, :1, :1], v), []),
+    "an excitation that is read again": (lambda x, v: (conv(h := excite(x), v), h), []),
+    "an activation after an excitation": (lambda x, v: conv(relu(excite(x)), v), []),
+    "a gate for each row": (lambda x, r, v: conv(x * r[:, :, :1], v), []),
 }
 
 
@@ -254,7 +271,7 @@ class CompositionTest(DenseTestCase):
         self.arrays, self.f = arrays_of(batch=4), unpacked(everything)
         self.fast = precision.autocast(self.f)
 
-    def assert_takes(self, f, *args, steps=("input_residual", "input_factor", "gain")):
+    def assert_takes(self, f, *args, steps=("input_residual", "input_factor", "excitation", "gain")):
         self.assertContainsSubset(steps, " ".join(fused(f, *args)).split())
 
     def test_second_derivatives_under_vmap(self):

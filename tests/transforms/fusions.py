@@ -63,7 +63,7 @@ class FusionTestCase(RewriteTestCase):
 
 def at_any_size():
     """Has `pallas_pointwise` expect to gain by all the fused work that it can run."""
-    return mock.patch.multiple(pointwise, _LEAST_US=0, _LEAST_GAIN_US=-np.inf)
+    return mock.patch.multiple(pointwise, _LEAST_US=0, _LEAST_GAIN_US=-np.inf, _LEAST_EXCITED=0)
 
 
 def under_a_mesh(kind):

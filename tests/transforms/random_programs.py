@@ -211,6 +211,16 @@ def _mlp(h, draw):
     return draw.dense(draw.pick(act, lambda y: y)(draw.pick(orders[0], *orders)()))
 
 
+def _excited(h, draw):
+    """The gate may lie along other axes, and the gated array may be read again."""
+    y = draw.pick(draw.norm, draw.norm, draw.affine, lambda y: y + h)(draw.pick(draw.copy, draw.depthwise)(h))
+    y, axes = draw.activation(y), draw.pick(*[draw.others[1:]] * 4, draw.others[:2], draw.others[2:])
+    gate = jax.nn.sigmoid(y.mean(axes, keepdims=True))
+    gated = draw.pick(lambda: y * gate, lambda: y * gate, lambda: gate * y, lambda: y + gate)()
+    out = draw.dense(draw.pick(lambda y: y, lambda y: y, lambda y: y, draw.activation)(gated))
+    return draw.pick(lambda: out, lambda: draw.norm(out), lambda: out + gated, lambda: out + y)()
+
+
 def _pooled(h, draw):
     """A window may lie along any axes. The result is tiled to the input's shape."""
     axes = [draw.pick((1, 1, (0, 0)), (1, 1, (0, 0)), (2, 2, (0, 0)), (3, 2, (1, 1)), (2, 1, (0, 1))) for _ in SHAPE]
@@ -306,6 +316,7 @@ BLOCKS = {
     "norms in two passes": _two_pass_norms,
     "a residual join": _join,
     "an MLP": _mlp,
+    "squeeze and excitation": _excited,
     "max pooling": _pooled,
     "attention": _attention,
     "upsampling": _upsampled,

@@ -64,7 +64,10 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return [(out if gate else out.squeeze(axes)).astype(graph.dtypes.stored(result))]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
-    return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=[result], compute=compute), [op], [op])
+    cast = graph.producers[h]  # `jnp.mean` widens a half array. Left in place, that would count as a reader.
+    owns_cast = graph.before_widening(h) is not h and graph.is_free(cast) and graph.only_feeds(h, frozenset([op]))
+    ops = [op, cast] if owns_cast else [op]
+    return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
 
 
 def _norm_and_activation(graph: Graph, h: Value, channels: Channels) -> list[Step]:

@@ -165,6 +165,9 @@ class Layer:
             if folded.centre is not None and dtypes.stored(first.result) != first.result.dtype:
                 # `autocast` would round the centre as it has `x`, and a channel that equals it would then give zero.
                 folded = folded._replace(centre=round_operand(folded.centre, spec.compute_dtype, jnp.float32))
+            if any(step.kind == "excitation" for step in self.prologue) and any(each is not None for each in folded):
+                # Those of the squeeze, so that XLA computes the slope once for both.
+                folded = affine.Affine(*affine.with_a_fixed_centre(folded))
             operands |= {f"input_{name}": vector for name, vector in folded._asdict().items() if vector is not None}
         for step in self.prologue:
             if step.kind in ("residual", "factor"):

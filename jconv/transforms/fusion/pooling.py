@@ -72,7 +72,8 @@ def axes_of(graph: Graph, op: Op) -> tuple[_Axis, ...] | str | None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _pool(axes: tuple[_Axis, ...], x: jax.Array) -> jax.Array:
-    return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *zip(*axes))
+    """XLA's own loop over a window takes a third longer."""
+    return functools.reduce(lax.max, _taps(axes, x))
 
 
 @_pool.defjvp
@@ -89,18 +90,15 @@ def with_winners(axes: tuple[_Axis, ...], x: jax.Array, sign: jax.Array | None) 
 
     As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large.
     """
-    taps, busy = [x if sign is None else x * sign], [(i, axis) for i, axis in enumerate(axes) if not axis.is_idle]
-    for i, axis in busy:
-        taps = [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
-    y, *others = taps
+    y, *others = _taps(axes, x if sign is None else x * sign)
     leader, winners = y, jnp.zeros_like(y, jnp.int8)
     for index, other in enumerate(others, 1):
         stays = leader >= other
         y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
     if sign is not None:  # Under a sign of zero the first element wins, and `y` is zero, or a NaN to hand on.
         first = x
-        for i, axis in busy:
-            first = _tap(first, i, axis, 0, is_padded=False)
+        for i, axis in enumerate(axes):
+            first = first if axis.is_idle else _tap(first, i, axis, 0, is_padded=False)
         y = jnp.where(sign == 0, first + y, y * sign)
     return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
 
@@ -111,6 +109,13 @@ def _winners_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> Any:
     is_normed_after = primals[1] is not None  # The gradient through that norm's moments reads `x`, in this pass.
     picked = _pick(axes, winners, tangents[0], is_alone=not is_normed_after)
     return (y, winners), (picked, jax.custom_derivatives.zero_from_primal(winners))
+
+
+def _taps(axes: tuple[_Axis, ...], x: jax.Array) -> list[jax.Array]:
+    taps = [x]
+    for i, axis in enumerate(axes):
+        taps = taps if axis.is_idle else [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
+    return taps
 
 
 def _tap(x: jax.Array, i: int, axis: _Axis, tap: int, is_padded: bool = True) -> jax.Array:

@@ -2,8 +2,9 @@
 
 The pipelines and the epilogue are those of `pointwise`. A prologue would be redone for every tap, which takes longer
 than a pass over memory, so XLA writes its result first. `tiling` says how a layer becomes a product, `boxes` where its
-operands lie, and `cost` and `search` which tiles to try. Groups share tiles of a filter with zeros between them. Those
-would spread an infinity or a NaN, so a result that shows one is computed again, as `nonfinite` describes.
+operands lie, and `cost` and `search` which tiles to try. Groups share tiles of a filter with zeros between them, and
+`cells` pads a thin layer's taps. Those zeros would spread an infinity or a NaN, so a result that shows one is computed
+again, as `nonfinite` describes.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from jax import lax
 
 from jconv.algorithms.mosaic import launch, pointwise
 from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.mosaic.windows import cost, search
+from jconv.algorithms.mosaic.windows import cells, cost, search
 from jconv.algorithms.mosaic.windows.tiling import (
     FilterGrad,
     FilterGradConfig,
@@ -131,10 +132,11 @@ def workspace_bytes(problem: Problem, config: Config) -> int:
     work, spec, last = problem.work, problem.spec, _channels_last(problem)
     x, y, size = math.prod(spec.x_shape), math.prod(spec.y_shape), spec.compute_dtype.itemsize
     total = size * (x * work.has_prologue + y * _has_dz(work) + (x + y) * (spec.layout != last.spec.layout))
+    total += cells.copied_bytes(last.spec) * (work.passes != ("input_grad",))
     if config.product:
         cover = (product := _tiled(last, config.product)).cover
         total += cost.folded_bytes(cover.layer, product.left_channels) + size * math.prod(cover.filter_shape)
-        total += cover.mixes_groups * _SUMS_AGAIN * 4 * max(x, y, math.prod(cover.stored))
+        total += product.adds_zeros * _SUMS_AGAIN * 4 * max(x, y, math.prod(cover.stored))
         total += cost.stored_bytes(cover, cost.bytes_per_result(product))
     if config.filter_grad:
         cover = (grad := FilterGrad(last.spec, launch.arch_for(problem), config.filter_grad)).cover
@@ -170,7 +172,7 @@ def _product(tiling: Product, arrays: dict[str, jax.Array], interpret: bool) -> 
     from jconv.algorithms.mosaic.windows import product  # Planning should not pay for importing Pallas.
 
     work, results = tiling.work, product.run(arrays, tiling=tiling, interpret=interpret)
-    if not tiling.cover.mixes_groups:
+    if not tiling.adds_zeros:
         return results
     total, wanted = results["total"], {name: results[name] for name in work.results}
     (left, _), (out,) = work.bare.operands, work.bare.results

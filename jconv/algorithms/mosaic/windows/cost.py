@@ -11,6 +11,7 @@ from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.launch import THREADS
 from jconv.algorithms.mosaic.pointwise.cost import PRODUCTS_PER_CYCLE, slowest
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, PANEL, ROWS
+from jconv.algorithms.mosaic.windows import cells
 from jconv.algorithms.mosaic.windows.tiling import Cover, FilterGrad, Product, folded_size
 from jconv.algorithms.portable.common import cdiv
 from jconv.spec import ConvSpec, Pass
@@ -23,6 +24,7 @@ _CHECK_US = 4.5  # To find that a result is finite.
 _LIBRARY_PRODUCT = {"forward": 1.4, "input_grad": 1.4, "filter_grad": 1.75}  # Over the tensor cores' own time.
 _LIBRARY_START_US = {"forward": 6, "input_grad": 6, "filter_grad": 12}
 _LIBRARY_MOVED = 1.5
+_LIBRARY_THIN = {"float16": 9, "bfloat16": 24}  # A layer of a few channels takes as long as if it had these.
 _PATCHES = 2  # A guess, over a plain copy's time.
 _LIBRARY_GROUPS = (4, 8, 16, 32)  # Widths that it has a kernel for. It runs any other group by group.
 
@@ -57,11 +59,11 @@ def product_us(tiling: Product) -> float:
     cover = tiling.cover
     is_turned = tiling.is_forward and tiling.filter_is_transposed and cover.layer.groups == 1
     copies = [
-        folded_bytes(cover.layer, tiling.left_channels),
+        max(folded_bytes(cover.layer, tiling.left_channels), cells.copied_bytes(tiling.work.spec) * tiling.is_forward),
         _mean_bytes(cover, bytes_per_result(tiling)),
         tiling.itemsize * math.prod(cover.filter_shape) * is_turned,
     ]
-    return kernel_us(tiling) + sum(_copy_us(each, tiling.arch) for each in copies) + _CHECK_US * cover.mixes_groups
+    return kernel_us(tiling) + sum(_copy_us(each, tiling.arch) for each in copies) + _CHECK_US * tiling.adds_zeros
 
 
 def kernel_us(tiling: Product, k: Constants = HOPPER) -> float:
@@ -90,21 +92,24 @@ def filter_grad_us(tiling: FilterGrad) -> float:
     step = _step_cycles(rows, 2 * PANEL, PANEL, tiling.stage_rows, 2 * tiling.stages, HOPPER)
     cycles = cdiv(tiling.owners * tiling.lanes, arch.cores) * cdiv(math.prod(cover.boxes), tiling.lanes) * step
     shares = 4 * tiling.lanes * math.prod(cover.filter_shape) // 2
-    copies = shares, folded_bytes(spec, cover.aligned_inputs), _mean_bytes(cover, spec.compute_dtype.itemsize)
+    folded = max(folded_bytes(cover.layer, cover.aligned_inputs), cells.copied_bytes(spec))
+    copies = shares, folded, _mean_bytes(cover, spec.compute_dtype.itemsize)
     around_us = sum(_copy_us(each, arch) for each in copies)
     return _FILTER_GRAD * cycles / arch.cycles_per_us + around_us + _CHECK_US * cover.is_ragged
 
 
 def library_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
-    """With the copies that XLA makes for it: of a 3-D layer's arrays, and to pad one side more than the other."""
+    """With the copies that XLA makes for it: of a 3-D layer's arrays, and to pad channels or one side."""
     x, y = (spec.compute_dtype.itemsize * math.prod(shape) for shape in (spec.x_shape, spec.y_shape))
     seen = 1 if pass_name == "input_grad" else math.prod(min(k / s, 1) for k, s in zip(spec.taps, spec.stride))
     products = spec.multiply_adds / (PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
+    is_thin = cells.is_thin(spec) and pass_name != "input_grad"
+    products *= _LIBRARY_THIN[spec.compute_dtype.name] / spec.in_channels if is_thin else 1
     us = max(_LIBRARY_PRODUCT[pass_name] * products, _LIBRARY_MOVED * (seen * x + y) / arch.bytes_per_us)
     has_a_kernel = spec.groups == 1 or (spec.in_channels == spec.out_channels and spec.multiplier in _LIBRARY_GROUPS)
     us += _LIBRARY_START_US[pass_name] if has_a_kernel else _LIBRARY_START_US[pass_name] * spec.groups + us
     is_lopsided = any(low != high for low, high in spec.padding)
-    return us + _copy_us((x + y) * (spec.rank == 3), arch) + _copy_us(x * is_lopsided, arch)
+    return us + _copy_us((x + y) * (spec.rank == 3), arch) + _copy_us(x * (is_lopsided or is_thin), arch)
 
 
 def patches_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:

@@ -18,7 +18,7 @@ from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.filter_grad import sum_products
 from jconv.algorithms.mosaic.pointwise.panels import Ref
 from jconv.algorithms.mosaic.pointwise.tiling import PANEL
-from jconv.algorithms.mosaic.windows import boxes
+from jconv.algorithms.mosaic.windows import boxes, cells
 from jconv.algorithms.mosaic.windows.tiling import FilterGrad
 
 
@@ -26,10 +26,11 @@ from jconv.algorithms.mosaic.windows.tiling import FilterGrad
 def run(x: jax.Array, dy: jax.Array, *, tiling: FilterGrad, interpret: bool) -> jax.Array:
     """All three arrays are channels last."""
     spec, cover = tiling.spec, tiling.cover
+    x = boxes.folded(cells.of_input(spec, x), cover.layer, cover.aligned_inputs, interpret)
     rings = [boxes.ring((tiling.stages,), box, PANEL, spec.compute_dtype, interpret) for box in (cover.halo, cover.box)]
     (shares,) = launch.run_kernel(
         functools.partial(_body, tiling=tiling, interpret=interpret),
-        [boxes.folded(x, spec, cover.aligned_inputs, interpret), boxes.as_output(dy, cover)],
+        [x, boxes.as_output(dy, cover)],
         out_type=[jax.ShapeDtypeStruct((tiling.lanes, *cover.filter_shape), jnp.float32)],
         scratch_types=[rings, plgpu.Barrier(num_arrivals=len(rings), num_barriers=tiling.stages)],
         grid=(tiling.lanes * tiling.owners,),
@@ -38,7 +39,9 @@ def run(x: jax.Array, dy: jax.Array, *, tiling: FilterGrad, interpret: bool) -> 
         auto_barriers=False,
         kernel_name="windows_filter_grad",
     )
-    return boxes.unbanded_filter(shares.sum(0), cover).reshape(spec.w_shape)
+    dw = boxes.unbanded_filter(shares.sum(0), cover).reshape(cover.layer.w_shape)
+    like = jax.ShapeDtypeStruct(spec.w_shape, dw.dtype)
+    return jax.linear_transpose(functools.partial(cells.of_filter, spec), like)(dw)[0]
 
 
 def _body(x: Ref, dy: Ref, shares: Ref, rings: list[Ref], arrived: Ref, *, tiling: FilterGrad, interpret: bool) -> None:

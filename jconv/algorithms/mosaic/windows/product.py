@@ -20,7 +20,7 @@ from jconv.algorithms.mosaic.pointwise.panels import Index, Ref
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS
 from jconv.algorithms.mosaic.pointwise.warpgroups import Mask
 from jconv.algorithms.mosaic.steps import Cells
-from jconv.algorithms.mosaic.windows import boxes, quantized
+from jconv.algorithms.mosaic.windows import boxes, cells, quantized
 from jconv.algorithms.mosaic.windows.tiling import PhasedCover, Product
 from jconv.work import CHANNELS_OF
 
@@ -29,6 +29,9 @@ from jconv.work import CHANNELS_OF
 def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> dict[str, jax.Array]:
     """Takes and gives arrays by the names of `jconv.work`, channels last."""
     cover, names, layer = tiling.cover, tiling.arrays, tiling.cover.layer
+    if tiling.is_forward:
+        spec = tiling.work.spec
+        arrays = arrays | {"x": cells.of_input(spec, arrays["x"]), "w": cells.of_filter(spec, arrays["w"])}
     laid = {name: boxes.folded(arrays[name], layer, tiling.left_channels, interpret) for name in names.lefts}
     laid |= {name: boxes.as_output(arrays[name], cover) for name in names.tiles} | {"w": _filter(arrays["w"], tiling)}
     after = "y" if tiling.is_forward else "x"
@@ -51,7 +54,7 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
 def _filter(w: jax.Array, tiling: Product) -> jax.Array:
     """A matrix for each tap. A dense filter that whole tiles cover lies so already, for either pass."""
     spec = tiling.work.spec
-    w = w.reshape(math.prod(spec.taps), -1, spec.groups, spec.multiplier)
+    w = w.reshape(math.prod(w.shape[:-2]), -1, spec.groups, spec.multiplier)
     w = (w if tiling.is_forward else w.swapaxes(1, 3)).reshape(len(w), tiling.cover.inputs, -1)
     w = boxes.banded_filter(w, tiling.cover)
     return w.swapaxes(1, 2) if tiling.filter_is_transposed else w
@@ -137,8 +140,8 @@ class Consumer(_InBoxes, warpgroups.Consumer):
 
 class QuantizedConsumer(Consumer):
     def leave(self, total: jax.Array, tiles: dict[str, Ref], turn: jax.Array, left: Index) -> Cells:
-        cells = {name: self.read(panel) for name, panel in tiles.items()}
-        return {"y": quantized.leave(self, total, cells, self.top(turn, self.index), left)}
+        values = {name: self.read(panel) for name, panel in tiles.items()}
+        return {"y": quantized.leave(self, total, values, self.top(turn, self.index), left)}
 
 
 class PhasedProducer(Producer):

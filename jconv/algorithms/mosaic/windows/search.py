@@ -10,7 +10,7 @@ from jconv import store
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise.search import even_tiles
 from jconv.algorithms.mosaic.pointwise.tiling import PANEL, ROWS
-from jconv.algorithms.mosaic.windows import cost
+from jconv.algorithms.mosaic.windows import cells, cost
 from jconv.algorithms.mosaic.windows.tiling import (
     Cover,
     FilterGrad,
@@ -26,10 +26,10 @@ from jconv.work import Work
 
 @store.tilings(ProductConfig)
 def products(work: Work, out_dtype: np.dtype, arch: Arch, writes_input: bool = False) -> list[ProductConfig]:
-    layer, most_shared = as_forward(work), 1 if has_phases(work) else work.spec.taps[0]
+    layer = as_forward(work)
+    most_shared = 1 if has_phases(work) else layer.taps[0]
     depths = [n // layer.compute_dtype.itemsize for n in (128, 64, 32)]
     widths = {*even_tiles(layer.out_channels, 256, (32, PANEL)), 16, 32, PANEL}
-    widths |= {n for n in [math.lcm(layer.multiplier, 16)] if layer.groups > 1 and n <= 256}  # Whole groups.
     choices = itertools.product(_boxes(layer, most_shared), depths, sorted(widths), (True, False), ((2, 2), (1, 1)))
     configs = (
         ProductConfig(
@@ -43,7 +43,8 @@ def products(work: Work, out_dtype: np.dtype, arch: Arch, writes_input: bool = F
 
 @store.tilings(FilterGradConfig)
 def filter_grads(spec: ConvSpec, arch: Arch) -> list[FilterGradConfig]:
-    tilings = (FilterGrad(spec, arch, FilterGradConfig(*pair)) for pair in _boxes(spec, spec.taps[0]))
+    layer = cells.layer(spec)
+    tilings = (FilterGrad(spec, arch, FilterGradConfig(*pair)) for pair in _boxes(layer, layer.taps[0]))
     return [each.config for each in sorted(tilings, key=cost.filter_grad_us) if each.fits]
 
 

@@ -19,6 +19,7 @@ from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.algorithms.mosaic.pointwise import tiling as pointwise
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, FILTER_GRAD_BLOCKS, PANEL, Arrays
+from jconv.algorithms.mosaic.windows import cells
 from jconv.algorithms.portable.common import cdiv
 from jconv.quantized_work import QuantizedWork
 from jconv.spec import ConvSpec
@@ -26,7 +27,7 @@ from jconv.work import BESIDE_X, PROLOGUE, Work
 
 _ROWS_OF_A_SWIZZLE = 8
 _LEAST_SWIZZLE = 32  # In bytes.
-SECTOR_BYTES = 32  # Of the cache. The copy engine is slower on a run that starts within one.
+_SECTOR_BYTES = 32  # Of the cache. A copy whose runs start within one takes half as long again.
 _MOST_SUMS = 5  # Tiles of the filter gradient, at 32 registers each.
 
 
@@ -47,13 +48,13 @@ def as_forward(work: Work) -> ConvSpec:
     """
     spec = work.spec
     if work.passes[0] != "input_grad":
-        return spec
+        return cells.layer(spec)
     turned = spec.replace(size=spec.out_size, in_channels=spec.out_channels, out_channels=spec.in_channels)
     if not has_phases(work):
         padding = tuple((reach - 1 - low, reach - 1 - high) for reach, (low, high) in zip(spec.reach, spec.padding))
         return turned.replace(padding=padding, flip=not spec.flip)
-    backs, cells, ones = [back for back, _ in _meetings(spec)], map(cdiv, spec.size, spec.stride), (1,) * spec.rank
-    padding = tuple((int(back[-1]), q - int(back[0]) - n) for back, q, n in zip(backs, cells, spec.out_size))
+    backs, counts, ones = [back for back, _ in _meetings(spec)], map(cdiv, spec.size, spec.stride), (1,) * spec.rank
+    padding = tuple((int(back[-1]), q - int(back[0]) - n) for back, q, n in zip(backs, counts, spec.out_size))
     taps = tuple(int(back[-1] - back[0]) + 1 for back in backs)
     return turned.replace(taps=taps, stride=ones, dilation=ones, padding=padding, flip=False)
 
@@ -116,12 +117,12 @@ class Cover:
         """The result's shape as the copy engine writes it. Past a phase's channels lie the next's, so nothing clips."""
         if max(self.phases) == 1:
             return *self.extent, cdiv(self.layer.out_channels, self.alignment) * self.alignment
-        return *(cells * phases for cells, phases in zip(self.extent, (1, *self.phases))), self.tiles * self.columns
+        return *(n * phases for n, phases in zip(self.extent, (1, *self.phases))), self.tiles * self.columns
 
     @property
     def is_ragged(self) -> bool:
         """Whether a box may reach past the last output of an image."""
-        return any(n % cells for n, cells in zip(self.extent[1:], self.box[1:]))
+        return any(n % side for n, side in zip(self.extent[1:], self.box[1:]))
 
     @functools.cached_property
     def halo(self) -> tuple[int, ...]:
@@ -171,6 +172,10 @@ class Cover:
         return launch.STRIDE_BYTES // self.layer.compute_dtype.itemsize
 
     @property
+    def sector(self) -> int:
+        return _SECTOR_BYTES // self.layer.compute_dtype.itemsize
+
+    @property
     def aligned_inputs(self) -> int:
         return cdiv(self.layer.in_channels, self.alignment) * self.alignment
 
@@ -183,8 +188,7 @@ class Cover:
     @functools.cached_property
     def input_unit(self) -> int:
         """Tiles start at a whole sector, unless that takes another step."""
-        sector = self.alignment * SECTOR_BYTES // launch.STRIDE_BYTES
-        return min(sector, self.alignment, key=self._span)
+        return min(self.sector, self.alignment, key=self._span)
 
     @functools.cached_property
     def span(self) -> int:
@@ -213,7 +217,7 @@ class Cover:
 
     @property
     def mixes_groups(self) -> bool:
-        """Whether the filter's zeros meet the inputs of other groups, and would spread their infinities and NaNs."""
+        """Whether the filter's zeros meet the inputs of other groups."""
         is_aligned = self.layer.multiplier % self.pitch == 0 and self.inputs % self.depth == 0
         return self.layer.groups > 1 and not is_aligned and not self.layer.is_integer
 
@@ -256,10 +260,10 @@ class ReadCover(Cover):
 
     @property
     def clips(self) -> bool:
-        return super().clips and 2 * self.pitch % SECTOR_BYTES == 0
+        return False
 
     def first_output(self, tile: Any) -> Any:
-        return tile * self.pitch // (SECTOR_BYTES // 2) * (SECTOR_BYTES // 2)
+        return tile * self.pitch // self.sector * self.sector
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -317,11 +321,16 @@ class Product(pointwise.Product):
         """Only halves may lie along the columns, and only with the swizzle of the left operand."""
         return not self.is_forward or self.itemsize == 1 or self.config.columns % self.config.depth != 0
 
+    @property
+    def adds_zeros(self) -> bool:
+        """Whether its filter has zeros that the layer's lacks, which would spread an infinity or a NaN."""
+        return self.cover.mixes_groups or (self.is_forward and cells.has_zero_taps(self.work.spec))
+
     @functools.cached_property
     def arrays(self) -> Arrays:
         """The sum of the bare products, `total`, shows whether any of them was not finite."""
         names = pointwise.arrays(self.work, False, self.config.writes_operands)
-        return names._replace(totals=names.totals + ("total",) * self.cover.mixes_groups)
+        return names._replace(totals=names.totals + ("total",) * self.adds_zeros)
 
     @property
     def bare(self) -> "Product":
@@ -345,7 +354,7 @@ class Product(pointwise.Product):
     def fits(self) -> bool:
         if any(self.out_panel * self.dtype(name).itemsize < _LEAST_SWIZZLE for name in ("y", *self.arrays.tiles)):
             return False
-        return self.cover.fits and super().fits and (not self.cover.mixes_groups or self.bare.stages >= 2)
+        return self.cover.fits and super().fits and (not self.adds_zeros or self.bare.stages >= 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -364,7 +373,7 @@ class FilterGrad:
 
     @functools.cached_property
     def cover(self) -> Cover:
-        return ReadCover(self.spec, self.config.box, self.config.shared, PANEL, PANEL)
+        return ReadCover(cells.layer(self.spec), self.config.box, self.config.shared, PANEL, PANEL)
 
     @property
     def owners(self) -> int:
