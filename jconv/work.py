@@ -9,9 +9,10 @@ Arrays go by those names. `sum` and `squares` are the sums of `y` and of its squ
 activation's slope is read from, and a name with a `d` in front is a tangent or a gradient. `input_centre` comes
 only with `input_bias`, whose derivative serves for both. Gradients that take `y`, `dsum` and `dsquares` add the
 moments' share to `dy`, which is a batch norm's correction. Those that take `h` need not make it again, and if
-the activation's slope shows in it, they take no `input_residual`. Those that take `gain` give `dw` and `dbias` as
-the gradients by `w * gain` and `bias * gain`. `excitation` has a number for each image and channel. It comes only in a
-forward pass, and never with a second array of the shape of `x`.
+the activation's slope shows in it, they take no `input_residual`. Those of a plain product may take `gain`, and
+then give `dw` and `dbias` as the gradients by `w * gain` and `bias * gain`; a kernel folds that gain into its filter
+and a `row_scale`. `excitation` has a number for each image and channel. It comes only in a forward pass, and never with
+a second array of the shape of `x`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import jax
 import numpy as np
 
 from jconv import activations, formulas
-from jconv.layout import Role
+from jconv.layout import Layout, Role
 from jconv.rounding import round_operand
 from jconv.spec import ConvSpec, Pass
 
@@ -224,13 +225,25 @@ class Work:
             dz = dy.astype(dz.dtype)
         wanted = [[name for name in names if f"d{name}" in self.results] for names in (PROLOGUE, ("x", *BESIDE_X))]
         (h, by_vectors), (_, by_arrays) = (jax.vjp(*self.around_h({**arrays, "x": x}, n)) for x, n in zip(xs, wanted))
-        bare = {"x": arrays.get("h", h), "w": arrays["w"], "dy": dy}
-        results = dict(convolve(bare))
+        h = arrays.get("h", h)
+        results = dict(convolve({"x": h, "w": arrays["w"], "dy": dy if du is None else du}))
+        if du is not None and "dw" in results:
+            results["dw"] = self._summed_over_rows(h, dy, like=arrays["w"])
         if any(wanted):
-            dh = results["dx"] if du is None else convolve(bare | {"dy": du})["dx"]
-            dh = dh + arrays["dh"] if "dh" in arrays else dh
+            dh = results["dx"] + arrays["dh"] if "dh" in arrays else results["dx"]
             results |= {f"d{name}": grad for name, grad in {**by_vectors(dh)[0], **by_arrays(dh)[0]}.items()}
         return results | ({"dbias": self.channel_sums(dz)} if "dbias" in self.results else {})
+
+    def _summed_over_rows(self, h: jax.Array, dy: jax.Array, like: jax.Array) -> jax.Array:
+        """A plain product's filter gradient. Without its gain it may not fit the half to which cuDNN would round it."""
+        spec, rows = self.spec, tuple(range(self.spec.rank + 1))
+        sharding = jax.typeof(like).sharding
+        whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+        last = Layout.channels_last(spec.rank)
+        h, dy = spec.layout.convert("x", h, last), spec.layout.convert("y", dy, last)
+        dw = jax.lax.dot_general(h, dy, ((rows, rows), ((), ())), spec.precision, spec.sum_dtype, out_sharding=whole)
+        dw = last.convert("w", jax.lax.broadcast_to_rank(dw, like.ndim), spec.layout)
+        return jax.reshard(dw, sharding) if whole else dw
 
     def __repr__(self) -> str:
         return f"Work({' '.join(self.operands)} -> {' '.join(self.results)}: {', '.join(self.steps)}; {self.spec})"

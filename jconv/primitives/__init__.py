@@ -1,6 +1,6 @@
 """The primitives. Importing this package registers their rules."""
 
-from jconv.primitives import attention, autodiff, batching, lowering, norm  # noqa: F401
+from jconv.primitives import attention, autodiff, batching, lowering, norm, pooling  # noqa: F401
 from jconv.primitives.fused import (
     FUSED,
     convolve_fused,

@@ -16,7 +16,7 @@ from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.squeeze import spread_p, squeeze_p
 from jconv.squeezes import Squeeze
-from jconv.work import Arrays, Work
+from jconv.work import PROLOGUE, Arrays, Work
 
 _BY_X, _PRODUCT = 1, 2  # The passes, beside those of the sums.
 
@@ -71,14 +71,14 @@ def tangent_of_h(layer: Work, chosen: Options, arrays: Arrays, tangents: Arrays)
     """That of `excited`, where it is a layer's prologue. `tangents` go by the names of their operands."""
     spec, last = layer.spec, Layout.channels_last(layer.spec.rank)
     ones = jnp.ones(spec.in_channels, spec.sum_dtype)
-    primals = {"x": None, "input_centre": 0 * ones, "input_scale": ones, "input_bias": 0 * ones, "excitation": None}
-    primals = {name: arrays.get(name, neutral) for name, neutral in primals.items()}
+    given = {"input_centre": 0 * ones, "input_scale": ones, "input_bias": 0 * ones, **arrays}
+    primals = {name: given[name] for name in ("x", *PROLOGUE, "excitation")}
 
     def laid_out(named: Arrays) -> list[jax.Array]:
         x, centre, scale, bias, gate = sharding.varying_alike(*named.values())
         vectors = (lax.broadcast_to_rank(vector, x.ndim) for vector in (-centre, scale, bias))
         return [spec.layout.convert("x", x, last), *vectors, spec.layout.convert("x", gate, last)]
 
-    given, moving = laid_out(primals), laid_out({n: tangents.get(n, jnp.zeros_like(a)) for n, a in primals.items()})
-    work = Squeeze.of(given[0].shape, spec.compute_dtype, spec.compute_dtype, layer.input_activation)
-    return last.convert("x", _excited_tangent(work, chosen, given, moving), spec.layout)
+    point, moving = laid_out(primals), laid_out({n: tangents.get(n, jnp.zeros_like(a)) for n, a in primals.items()})
+    work = Squeeze.of(point[0].shape, spec.compute_dtype, spec.compute_dtype, layer.input_activation)
+    return last.convert("x", _excited_tangent(work, chosen, point, moving), spec.layout)

@@ -140,8 +140,8 @@ def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any
     spec, gate = work.spec, {"gate": out[work.gate]} if work.activation else {}
     gain = {"gain": arrays["gain"]} if "gain" in arrays and _folds_gain(work, moving) else {}
     if gain and "bias" in arrays:
-        pairs = (("dbias", "gain"), ("dgain", "bias"))
-        if terms := [moving[d] * arrays[other] for d, other in pairs if d in moving]:
+        factors = {"dbias": arrays["gain"], "dgain": arrays["bias"]}
+        if terms := [moving[name] * factor for name, factor in factors.items() if name in moving]:
             moving = moving | {"dbias": functools.reduce(jnp.add, terms)}
 
     def tangent(activation: str | None, *moments: str, **known: jax.Array) -> dict[str, jax.Array]:
@@ -153,7 +153,8 @@ def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any
     is_scaled_after = "gain" in arrays and not gain
     if is_scaled_after or "dresidual" in moving or "z" in work.results:
         # Then `dz` is wanted in memory, and XLA makes it in whichever fusion makes `dy`.
-        dresidual, dgain = moving.pop("dresidual", None), moving.pop("dgain", None) if is_scaled_after else None
+        dresidual = moving.pop("dresidual", None)
+        dgain = moving.pop("dgain", None) if is_scaled_after else None
         d = tangent(None) if moving else {}
         terms = [d["dy"]] if d else []
         if is_scaled_after:
@@ -171,10 +172,8 @@ def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any
 
 def _tangents_from_h(work: Work, options: Options, arrays: Named, moving: Named, out: Named) -> dict[str, Any]:
     """After an excitation, whose gradient sums over each image. No product's kernel does, so `h` is saved."""
-    before, without = (
-        ("x", *PROLOGUE, "excitation"),
-        lambda named, names: {n: named[n] for n in named if n not in names},
-    )
+    before = "x", *PROLOGUE, "excitation"
+    without = lambda named, names: {name: named[name] for name in named if name not in names}
     of_h = {name: moving[f"d{name}"] for name in before if f"d{name}" in moving}
     dh = excitation.tangent_of_h(work, options, arrays, of_h) if of_h else None
     arrays, out = {"x": out["h"]} | without(arrays, before), without(out, ["h"])
@@ -184,8 +183,8 @@ def _tangents_from_h(work: Work, options: Options, arrays: Named, moving: Named,
 
 
 def _folds_gain(work: Work, moving: Named) -> bool:
-    """Whether the gain's gradient comes from the filter's, which spares `u`. cuDNN would round that to half."""
-    return work.spec.is_pointwise and "dw" in moving and "u" not in work.results
+    """Whether the gain's gradient comes from the filter's, which spares writing and reading `u`."""
+    return work.spec.is_plain_product and "dw" in moving and "u" not in work.results
 
 
 def _corrects_in_kernel(work: Work, moving: Named) -> bool:

@@ -176,6 +176,26 @@ class PatternTest(DenseTestCase):
         with jconv.options(target=target):
             self.assertEqual(*([op.name for op in walk(g, arrays)] for g in (jconv.accelerate(f), f)))
 
+    @parameterized.parameters(("NHWC", "HWIO", "NHWC"), ("NCHW", "HWIO", "NCHW"))
+    def test_a_filters_gradient_that_fits_float16_only_with_its_gain(self, *layout):
+        def f(a):
+            y = lax.conv_general_dilated(a["x"], a["v"], (1, 1), "SAME", None, None, layout, precision="highest")
+            return y * (a["s"] if layout[0] == "NHWC" else a["s"][:, None, None]) + a["x"]
+
+        arrays = dict(x=abs(normal(0, C, C, C, C)), v=normal(1, 1, 1, C, C) / 100, s=jnp.full(C, 0.01))
+        half = jax.tree.map(jnp.float16, arrays)
+        self.assertEqual(fused(jconv.accelerate(f), half), ["conv gain residual"])
+        grads = lambda f, a: jax.jit(jax.grad(lambda a: 256 * f(a).astype("float32").sum()))(a)
+        got, want = grads(jconv.accelerate(f), half), grads(f, jax.tree.map(jnp.float32, half))
+        for name in arrays:
+            assert_close(got[name], want[name], 2e-3, name)
+
+    def test_an_excitation_under_a_symbolic_vmap_exports_its_gradient(self):
+        fast, v = jconv.accelerate(lambda x, v: conv(excite(x), v)), arrays_of(jnp.float16)["v"]
+        grad = jax.jit(jax.grad(lambda x: jax.vmap(fast, (0, None))(x, v).astype("float32").sum()))
+        x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, 2, 5, 6, {C}"), "float16")
+        self.assertEqual(jax.export.export(grad, platforms=["cuda"])(x).out_avals[0].shape, x.shape)
+
     def test_a_join_is_written_once(self):
         large = [
             op.name

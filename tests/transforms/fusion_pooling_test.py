@@ -59,6 +59,18 @@ class PoolingTest(parameterized.TestCase):
         self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
         self.enterContext(jax.default_matmul_precision("highest"))  # Or a card computes the reference in TF32.
 
+    @parameterized.parameters(0, 1)
+    def test_ties_fall_as_in_lax_when_scan_has_dropped_the_rule(self, by):
+        def second(pool):
+            loss = lambda s, x: lax.scan(lambda total, x: (total + (pool(x) ** 2 * s).sum(), None), 0.0, x[None])[0]
+            return jax.jit(jax.grad(lambda x: jax.grad(loss, by)(1.0, x).sum()))(_integers(0, (2, 8, 9, 4)))
+
+        np.testing.assert_array_equal(second(jconv.accelerate(_resnets)), second(_resnets))
+
+    def test_to_lax_gives_a_pooling_back(self):
+        names = [op.name for op in walk(jconv.to_lax(jconv.accelerate(_resnets)), _integers(0, (2, 8, 9, 4)))]
+        self.assertIn("reduce_window_max", names)
+
     def assert_same(self, transform, f, x):
         got, want = (jax.tree.leaves(jax.jit(transform(g))(x)) for g in (jconv.accelerate(f), f))
         for a, b in zip(got, want, strict=True):

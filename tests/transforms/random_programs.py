@@ -375,7 +375,7 @@ class Program:
             patch(card, current=lambda: Device("cuda", None, (9, 0)))
             if "a norm within images" in names:
                 patch(norm, why_no_kernel_for=lambda *_: None)
-            if names & {"a residual join", "an MLP"}:
+            if names & {"a residual join", "an MLP", "squeeze and excitation"}:
                 takes = lambda work, options: is_pointwise(work.spec) or takes_steps(work, options)
                 patch(layer, may_take_steps=lambda *_: True, takes_steps=takes)
             if "a concatenation" in names:

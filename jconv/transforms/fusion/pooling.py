@@ -8,7 +8,7 @@ In the backward pass, each input looks at the few windows that hold it.
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +16,13 @@ import numpy as np
 from jax import lax
 
 from jconv.ir.program import Op, Value
+from jconv.primitives.pooling import Axis, max_pool_p, tap_of, taps_of
 from jconv.transforms.fusion import card
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite
 from jconv.transforms.fusion.pattern import Pattern
 
 _MOST_TAPS = 27  # Both passes are unrolled: the forward over a window's taps,
 _MOST_WINDOWS = 9  # and the backward over the windows that reach one cell.
-
-
-class _Axis(NamedTuple):
-    taps: int
-    stride: int
-    padding: tuple[int, int]
-
-    @property
-    def is_idle(self) -> bool:
-        return self == (1, 1, (0, 0))
-
-    @property
-    def shifts(self) -> range:
-        """Cut the input into cells of one stride: these are the windows that reach cell 0."""
-        return range(-((self.taps - 1 - self.padding[0]) // self.stride), -(-self.padding[0] // self.stride) + 1)
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
@@ -50,10 +36,10 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     return Rewrite(Fused(op.eqn, [x], op.parent, outputs=op.outputs, compute=compute), [op], [op])
 
 
-def axes_of(graph: Graph, op: Op) -> tuple[_Axis, ...] | str | None:
+def axes_of(graph: Graph, op: Op) -> tuple[Axis, ...] | str | None:
     """Those of a pooling that can take this form, or as for a pattern, why not."""
     (x,), (y,), params = op.inputs, op.outputs, op.params
-    axes = tuple(map(_Axis, params["window_dimensions"], params["window_strides"], params["padding"]))
+    axes = tuple(map(Axis, params["window_dimensions"], params["window_strides"], params["padding"]))
     if not card.current() or not jnp.issubdtype(x.dtype, jnp.floating) or op.is_backward or 0 in y.aval.shape:
         return None
     if not graph.is_free(op):
@@ -71,13 +57,12 @@ def axes_of(graph: Graph, op: Op) -> tuple[_Axis, ...] | str | None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _pool(axes: tuple[_Axis, ...], x: jax.Array) -> jax.Array:
-    """XLA's own loop over a window takes a third longer."""
-    return functools.reduce(lax.max, _taps(axes, x))
+def _pool(axes: tuple[Axis, ...], x: jax.Array) -> jax.Array:
+    return max_pool_p.bind(x, axes=axes)[0]
 
 
 @_pool.defjvp
-def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _pool_jvp(axes: tuple[Axis, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x,) = primals
     # XLA would compute `x` anew for each tap, and not always to the same bits. Short of a rounding, that breaks ties.
     y, winners = with_winners(axes, x if x.dtype.itemsize == 2 else lax.optimization_barrier(x), None)
@@ -85,52 +70,34 @@ def _pool_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> tuple[jax
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_winners(axes: tuple[_Axis, ...], x: jax.Array, sign: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def with_winners(axes: tuple[Axis, ...], x: jax.Array, sign: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """The elements of `x` at which `sign * x` is largest, and their taps. A window has one `sign`: -1, 0 or 1.
 
     As in lax, the taps are met in order, and each takes the lead unless the leader is at least as large.
     """
-    y, *others = _taps(axes, x if sign is None else x * sign)
+    y, *others = taps_of(axes, x if sign is None else x * sign)
     leader, winners = y, jnp.zeros_like(y, jnp.int8)
     for index, other in enumerate(others, 1):
         stays = leader >= other
         y, leader, winners = lax.max(y, other), lax.select(stays, leader, other), jnp.where(stays, winners, index)
+    y = lax.select(y == leader, leader, y)  # Only a NaN is missing from `leader`, whose derivative splits no tie.
     if sign is not None:  # Under a sign of zero the first element wins, and `y` is zero, or a NaN to hand on.
         first = x
         for i, axis in enumerate(axes):
-            first = first if axis.is_idle else _tap(first, i, axis, 0, is_padded=False)
+            first = first if axis.is_idle else tap_of(first, i, axis, 0, is_padded=False)
         y = jnp.where(sign == 0, first + y, y * sign)
     return lax.optimization_barrier((y, winners))  # Or XLA finds the winners again in the backward pass.
 
 
 @with_winners.defjvp
-def _winners_jvp(axes: tuple[_Axis, ...], primals: Any, tangents: Any) -> Any:
+def _winners_jvp(axes: tuple[Axis, ...], primals: Any, tangents: Any) -> Any:
     y, winners = with_winners(axes, *primals)
     is_normed_after = primals[1] is not None  # The gradient through that norm's moments reads `x`, in this pass.
     picked = _pick(axes, winners, tangents[0], is_alone=not is_normed_after)
     return (y, winners), (picked, jax.custom_derivatives.zero_from_primal(winners))
 
 
-def _taps(axes: tuple[_Axis, ...], x: jax.Array) -> list[jax.Array]:
-    taps = [x]
-    for i, axis in enumerate(axes):
-        taps = taps if axis.is_idle else [_tap(each, i, axis, tap) for each in taps for tap in range(axis.taps)]
-    return taps
-
-
-def _tap(x: jax.Array, i: int, axis: _Axis, tap: int, is_padded: bool = True) -> jax.Array:
-    """What a tap reads along axis `i`. XLA would branch around each load from under a pad, so indices are clamped."""
-    n, start = x.shape[i], tap - axis.padding[0]
-    rows = range(start, start + n + sum(axis.padding) - axis.taps + 1, axis.stride)
-    if rows[0] >= 0 and rows[-1] < n:
-        return lax.slice_in_dim(x, start, rows[-1] + 1, axis.stride, i)
-    indices = start + axis.stride * jnp.arange(len(rows), dtype=jnp.int32)
-    is_inside = jnp.expand_dims((indices >= 0) & (indices < n), range(1, x.ndim - i))
-    nearest = jnp.take(x, indices, axis=i, mode="clip")
-    return jnp.where(is_inside, nearest, -np.inf) if is_padded else nearest
-
-
-def _pick(axes: tuple[_Axis, ...], winners: jax.Array, dx: jax.Array, is_alone: bool) -> jax.Array:
+def _pick(axes: tuple[Axis, ...], winners: jax.Array, dx: jax.Array, is_alone: bool) -> jax.Array:
     """The winners' elements of `dx`, written for the sake of its transpose.
 
     That shifts `dy` by whole cells, broadcasts it over each, and selects. The barriers keep the pads out of that pass,

@@ -17,13 +17,13 @@ from jconv.spec import ConvSpec
 _ALIGNMENT = launch.STRIDE_BYTES // 2  # In channels.
 
 
-def is_thin(spec: ConvSpec) -> bool:
+def has_few_channels(spec: ConvSpec) -> bool:
     return spec.groups == 1 and spec.in_channels < _ALIGNMENT and not spec.is_integer
 
 
 def _is_folded(spec: ConvSpec) -> bool:
     is_solid = max(spec.dilation) == 1 and all(taps >= stride for taps, stride in zip(spec.taps, spec.stride))
-    return is_thin(spec) and is_solid and max(spec.stride) > 1
+    return has_few_channels(spec) and is_solid and max(spec.stride) > 1
 
 
 def has_zero_taps(spec: ConvSpec) -> bool:

@@ -197,7 +197,7 @@ class Cover:
 
     def _span(self, unit: int) -> int:
         starts, width = np.arange(self.tiles) * self.pitch, self.layer.multiplier
-        ends = cdiv(np.minimum(starts + self.pitch, self.layer.out_channels), width) * self.inputs
+        ends = ((np.minimum(starts + self.pitch, self.layer.out_channels) - 1) // width + 1) * self.inputs
         return cdiv(int((ends - starts // width * self.inputs // unit * unit).max()), self.depth) * self.depth
 
     @property
