@@ -280,7 +280,7 @@ class PlanningTest(parameterized.TestCase):
         (Case((128, 28, 28, 192), (3, 3), 192, 8, stride=2, padding=1), [WINDOWS] * 3),
         (Case((2, 32, 32, 32, 64), (3, 3, 3), 64, padding=1), [WINDOWS] * 3),
         (Case((128, 224, 224, 3), (7, 7), 64, stride=2, padding=3), [WINDOWS, "xla", "xla"]),
-        (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), [WINDOWS, "xla", "pallas_pointwise"]),
+        (Case((128, 224, 224, 3), (3, 3), 32, stride=2, padding=1), ["xla", "xla", "pallas_pointwise"]),
         (Case((128, 28, 28, 128), (1, 1), 128), ["matmul"] * 3),
         (Case((8, 64, 64, 64), (3, 3), 64, dilation=10**6, padding="SAME"), ["xla"] * 3),
     )

@@ -10,7 +10,7 @@ from jax import lax
 import jconv
 import precision
 from tests import cases
-from tests.transforms.fusions import conv, results, under_a_mesh, walk
+from tests.transforms.fusions import conv, fused, results, under_a_mesh, walk
 from tests.transforms.programs import normal, relative_error
 
 # The shape, and the window, strides and padding of its last axes.
@@ -66,6 +66,13 @@ class PoolingTest(parameterized.TestCase):
             return jax.jit(jax.grad(lambda x: jax.grad(loss, by)(1.0, x).sum()))(_integers(0, (2, 8, 9, 4)))
 
         np.testing.assert_array_equal(second(jconv.accelerate(_resnets)), second(_resnets))
+
+    def test_the_steps_before_it_go_to_a_frozen_layer(self):
+        x, w, b = normal(0, 2, 8, 9, 8), normal(1, 3, 3, 1, 8), normal(2, 8)
+        f = lambda x: conv(_resnets(jax.nn.relu(conv(x, w, None) * b + b)), w, None)
+        frozen = jconv.freeze(precision.autocast(f), x)
+        self.assertEqual(fused(frozen, x)[0], "conv bias relu")
+        self.assertLess(relative_error(frozen(x), f(x)), 2e-3)
 
     def test_to_lax_gives_a_pooling_back(self):
         names = [op.name for op in walk(jconv.to_lax(jconv.accelerate(_resnets)), _integers(0, (2, 8, 9, 4)))]

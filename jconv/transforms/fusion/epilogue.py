@@ -96,9 +96,15 @@ def _is_a_stream(graph: Graph, run: list[Step], layer: Layer) -> bool:
 
 
 def _must_be_written(graph: Graph, value: Value) -> bool:
-    return any(
-        not reader or reader[0].name in OPAQUE or isinstance(reader[0], Fused) for reader in graph.readers(value)
-    )
+    """Or should be: a pooling would redo the steps for each window that holds a value."""
+    needs_it = lambda op: op.name in OPAQUE or isinstance(op, Fused) or _is_a_pooling(op)
+    return any(not reader or needs_it(reader[0]) for reader in graph.readers(value))
+
+
+def _is_a_pooling(op: Op) -> bool:
+    """One that was rewritten before lies inside its derivative's rule."""
+    inside = op.bodies[0].program.ops if op.name == "custom_jvp_call" else ()
+    return op.name == "reduce_window_max" or (len(inside) == 1 and _is_a_pooling(inside[0]))
 
 
 def is_rounded(graph: Graph, value: Value, dtype: np.dtype) -> bool:

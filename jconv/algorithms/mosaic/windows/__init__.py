@@ -152,7 +152,7 @@ def run(problem: Problem, config: Config, *operands: jax.Array) -> list[jax.Arra
     for name in filter(ROLE_OF.get, work.operands):
         arrays[name] = given.convert(ROLE_OF[name], arrays[name].astype(work.dtype(name)), spec.layout)
     if "y" in work.results:
-        arrays["x"] = work.prologue(arrays)
+        arrays["x"] = cells.of_input(spec, work.prologue(arrays))
     elif _has_dz(work):
         dz = work.dz(arrays).astype(spec.compute_dtype)
         arrays["dy"] = lax.optimization_barrier(dz) if work.gate == "z" else dz  # As in `Work.reference`.

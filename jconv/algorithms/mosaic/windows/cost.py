@@ -24,7 +24,8 @@ _CHECK_US = 4.5  # To find that a result is finite.
 _LIBRARY_PRODUCT = {"forward": 1.4, "input_grad": 1.4, "filter_grad": 1.75}  # Over the tensor cores' own time.
 _LIBRARY_START_US = {"forward": 6, "input_grad": 6, "filter_grad": 12}
 _LIBRARY_MOVED = 1.5
-_LIBRARY_THIN = {"float16": 9, "bfloat16": 24}  # A layer of a few channels takes as long as if it had these.
+_LIBRARY_THIN = {"float16": 13, "bfloat16": 24}  # A layer of a few channels takes as long as if it had these.
+_LIBRARY_CHANNELS = 8  # To which it pads those in bfloat16.
 _PATCHES = 2  # A guess, over a plain copy's time.
 _LIBRARY_GROUPS = (4, 8, 16, 32)  # Widths that it has a kernel for. It runs any other group by group.
 
@@ -109,7 +110,8 @@ def library_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
     has_a_kernel = spec.groups == 1 or (spec.in_channels == spec.out_channels and spec.multiplier in _LIBRARY_GROUPS)
     us += _LIBRARY_START_US[pass_name] if has_a_kernel else _LIBRARY_START_US[pass_name] * spec.groups + us
     is_lopsided = any(low != high for low, high in spec.padding)
-    return us + _copy_us((x + y) * (spec.rank == 3), arch) + _copy_us(x * (is_lopsided or is_thin), arch)
+    padded = x * _LIBRARY_CHANNELS // spec.in_channels if is_thin and spec.compute_dtype.name == "bfloat16" else 0
+    return us + sum(_copy_us(size, arch) for size in ((x + y) * (spec.rank == 3), x * is_lopsided, padded))
 
 
 def patches_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:

@@ -27,11 +27,8 @@ from jconv.work import CHANNELS_OF
 
 @functools.partial(jax.jit, static_argnames=("tiling", "interpret"))
 def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> dict[str, jax.Array]:
-    """Takes and gives arrays by the names of `jconv.work`, channels last."""
+    """Takes and gives arrays by the names of `jconv.work`, channels last. `x` is `cells.of_input`."""
     cover, names, layer = tiling.cover, tiling.arrays, tiling.cover.layer
-    if tiling.is_forward:
-        spec = tiling.work.spec
-        arrays = arrays | {"x": cells.of_input(spec, arrays["x"]), "w": cells.of_filter(spec, arrays["w"])}
     laid = {name: boxes.folded(arrays[name], layer, tiling.left_channels, interpret) for name in names.lefts}
     laid |= {name: boxes.as_output(arrays[name], cover) for name in names.tiles} | {"w": _filter(arrays["w"], tiling)}
     after = "y" if tiling.is_forward else "x"
@@ -54,6 +51,7 @@ def run(arrays: dict[str, jax.Array], *, tiling: Product, interpret: bool) -> di
 def _filter(w: jax.Array, tiling: Product) -> jax.Array:
     """A matrix for each tap. A dense filter that whole tiles cover lies so already, for either pass."""
     spec = tiling.work.spec
+    w = cells.of_filter(spec, w) if tiling.is_forward else w
     w = w.reshape(math.prod(w.shape[:-2]), -1, spec.groups, spec.multiplier)
     w = (w if tiling.is_forward else w.swapaxes(1, 3)).reshape(len(w), tiling.cover.inputs, -1)
     w = boxes.banded_filter(w, tiling.cover)
