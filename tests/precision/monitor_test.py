@@ -151,8 +151,9 @@ class StallTest(parameterized.TestCase):
         self.assertEqual([each.step for each in found if each], [4, 8])
 
     def test_a_fixed_scale_may_be_the_cause(self):
+        scale = jax.block_until_ready(skipping(50, initial=2**20, period=None))  # A monitor does not wait for it.
         with self.assertRaises(precision.StalledError) as caught:
-            precision.Monitor(two_layers)(1, skipping(50, initial=2**20, period=None), {"stem": I, "head": I}, X)
+            precision.Monitor(two_layers)(1, scale, {"stem": I, "head": I}, X)
         self.assertIn("Lower the loss scale", caught.exception.report.faults[0].remedy)
 
     @parameterized.parameters(
