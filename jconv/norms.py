@@ -45,9 +45,13 @@ class NormSpec:
     in_dtype: np.dtype
     compute_dtype: np.dtype  # Of `y` and the residual. The arithmetic is float32.
 
-    is_symbolic = is_empty = is_integer = False
+    is_empty = is_integer = False
     sum_dtype = np.dtype("float32")
     precision = lax.Precision.HIGHEST
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(map(jax.export.is_symbolic_dim, self.x_shape))
 
     def replace(self, **changes: Any) -> NormSpec:
         return dataclasses.replace(self, **changes)

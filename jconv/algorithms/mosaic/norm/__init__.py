@@ -40,8 +40,6 @@ def why_not(problem: Problem) -> str | None:
     spec = _norm(problem).spec
     if reason := launch.why_no_kernels(problem):
         return reason
-    if any(map(jax.export.is_symbolic_dim, spec.x_shape)):
-        return "kernels need concrete shapes"
     if math.prod(spec.x_shape) >= 2**31:
         return "it counts elements in an int32"
     if spec.groups and _norm(problem).has_branch:
