@@ -29,6 +29,9 @@ COPIES_CALL_THE_DRIVER_ON_12 = jax.__version_info__ < (0, 12)
 # Mosaic begins every kernel with instructions of compute capability 9.0. Retired with 0.10.
 MOSAIC_NEEDS_HOPPER = jax.__version_info__ < (0, 11)
 
+# Mosaic numbers the kernels of a process in their bytecode, which JAX's cache then keys on. Retired with 0.11.
+MOSAIC_NUMBERS_KERNELS = (0, 11) <= jax.__version_info__ < (0, 12)
+
 # What Pallas's `load` takes after a reference to read all of it. Retired with 0.10.
 WHOLE_LOAD = ((),) if jax.__version_info__ < (0, 11) else ()
 

@@ -25,6 +25,8 @@ from jconv import errors
 
 T = TypeVar("T")
 
+_SUFFIX = ".json.gz"
+
 
 def folder() -> pathlib.Path | None:
     """None while JAX's cache is off, or is not on a file system."""
@@ -36,11 +38,8 @@ def remembered(key: Any, derive: Callable[[], Any]) -> Any:
     """`derive()`, which JSON can hold. It may depend only on `key`: dataclasses, lists, and what `str` tells apart."""
     if (directory := folder()) is None:
         return derive()
-    spelled = lambda part: dataclasses.asdict(part) if dataclasses.is_dataclass(part) else str(part)  # type: ignore[arg-type]
-    name = hashlib.sha256(
-        json.dumps([_versions(), jax.config.jax_enable_x64, key], default=spelled).encode()
-    ).hexdigest()
-    path = directory / f"{name}.json.gz"
+    name = _name(key)
+    path = directory / f"{name}{_SUFFIX}"
     if entry := _read(path, name):
         return entry[0]
     value = derive()
@@ -52,6 +51,10 @@ def remembered(key: Any, derive: Callable[[], Any]) -> Any:
     except OSError as error:
         warn_once(f"Cannot keep lowered kernels in {directory} ({error.strerror}), so the next start will be slower.")
     return value
+
+
+def has(key: Any) -> bool:
+    return (directory := folder()) is not None and os.path.exists(directory / f"{_name(key)}{_SUFFIX}")
 
 
 def tilings(build: Callable[..., T]) -> Callable[[Callable[..., list[T]]], Callable[..., list[T]]]:
@@ -69,6 +72,12 @@ def tilings(build: Callable[..., T]) -> Callable[[Callable[..., list[T]]], Calla
         return functools.cache(remembering)
 
     return decorate
+
+
+def _name(key: Any) -> str:
+    spelled = lambda part: dataclasses.asdict(part) if dataclasses.is_dataclass(part) else str(part)  # type: ignore[arg-type]
+    whole = json.dumps([versions(), jax.config.jax_enable_x64, key], default=spelled)
+    return hashlib.sha256(whole.encode()).hexdigest()
 
 
 def _read(path: pathlib.Path, name: str) -> list[Any]:
@@ -103,6 +112,6 @@ def warn_once(message: str) -> None:
 
 
 @functools.cache
-def _versions() -> tuple[str, ...]:
+def versions() -> tuple[str, ...]:
     source = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")))
     return jax.__version__, jaxlib.__version__, hashlib.sha256(source).hexdigest()

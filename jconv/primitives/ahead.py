@@ -10,10 +10,11 @@ import time
 from typing import Any
 
 import jax
+import loky
 import numpy as np
 from jax.extend import backend
 
-_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jconv_compiler")  # They keep up with one thread that lowers.
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(min(loky.cpu_count(), 16), "jconv_compiler")
 _COMPILATION = "/jax/core/compile/backend_compile_duration"  # JAX reports its start as a scalar.
 _LOADING_S = 2.0  # A program that takes longer is hardly coming from JAX's cache.
 

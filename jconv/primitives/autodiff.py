@@ -14,8 +14,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jconv import compat
 from jconv.planning.options import Options
+from jconv.primitives import foresight
 from jconv.primitives.fused import fused_p
 from jconv.primitives.passes import (
     COMPOSITES,
@@ -95,11 +95,11 @@ def _composite_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Seque
     return jax.jvp(composition, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _drop_unused_gradient(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_gradient(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     """XLA cannot remove half of a kernel, so a gradient that nothing reads is removed here."""
     (x, w, dy), (dx, dw) = eqn.invars, eqn.outvars
-    if all(used) or not any(used):
-        return [all(used)] * 3, eqn if all(used) else None
+    if all(used):
+        return [True] * 3, eqn
     primitive, operands, out = (input_grad_p, [dy, w], dx) if used[0] else (filter_grad_p, [x, dy], dw)
     params = dict(eqn.params, out_dtype=cast(ShapedArray, out.aval).dtype)
     return [used[1], used[0], True], eqn.replace(primitive=primitive, invars=operands, outvars=[out], params=params)
@@ -112,4 +112,4 @@ for _primitive in {*COMPOSITES, quantized_p} - {fused_p}:
     ad.primitive_jvps[_primitive] = functools.partial(_composite_jvp, _primitive)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 ad.primitive_transposes[both_grads_p] = _both_grads_transpose
-compat.register_dce(both_grads_p, _drop_unused_gradient)
+foresight.PRUNING[both_grads_p] = _drop_unused_gradient

@@ -16,9 +16,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jconv import compat
 from jconv.planning.options import Options
-from jconv.primitives import excitation, sharding
+from jconv.primitives import excitation, foresight, sharding
 from jconv.primitives.passes import COMPOSITES, convolve
 from jconv.spec import ConvSpec
 from jconv.work import BESIDE_X, PROLOGUE, RESULT_OF, Arrays, Work
@@ -234,10 +233,8 @@ def _composite_transpose(primitive: Primitive, cotangents: Sequence[Any], *opera
     return [grads.get(i) for i in range(len(operands))]
 
 
-def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     """XLA cannot remove part of a kernel, so gradients, moments and arrays that nothing reads are removed here."""
-    if not any(used):
-        return [False] * len(eqn.invars), None
     work = eqn.params["work"]
     wanted = {"y", *itertools.compress(work.results, used)}
     wanted |= {"sum", "squares"} if wanted & {"sum", "squares"} else set()
@@ -261,5 +258,4 @@ for _primitive in FUSED:
     ad.primitive_transposes[_primitive] = functools.partial(_composite_transpose, _primitive)
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_tangent_p] = _tangent_transpose
-compat.register_dce(fused_p, _drop_unused_results)
-compat.register_dce(fused_grads_p, _drop_unused_results)
+foresight.PRUNING.update(dict.fromkeys((fused_p, fused_grads_p), _drop_unused_results))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ from jax.interpreters import mlir
 
 from jconv import compat, promotion
 from jconv.algorithms import Device
-from jconv.planning import targets
+from jconv.planning import planner, targets
+from jconv.planning.plans import Kernel
 from jconv.planning.tuning import checker, tuner
-from jconv.primitives import eager, norm, sharding, squeeze, stored, trio
+from jconv.primitives import eager, foresight, norm, sharding, squeeze, stored, trio
 from jconv.primitives.passes import COMPOSITES, PRIMITIVES, spec_of
 from jconv.primitives.requests import PLANNED, requests
 
@@ -51,7 +53,7 @@ def _lower(
         # It will be compiled for a card that is here, on which the target's kernels would fail.
         here = dataclasses.replace(request.options, target=None)
         return _lower(primitive, platform, ctx, *operands, **params | {"options": here})
-    launch = functools.partial(stored.run, program=module.module, for_export=for_export)
+    launch = functools.partial(stored.run, program=module.module, for_export=for_export, coming=_coming(device, count))
     program = sharding.on_shards(plan, launch, request.placement, spec, count)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
@@ -62,6 +64,25 @@ def _lower(
 
     with sharding.untyped(ctx.avals_in) as avals:
         return mlir.lower_fun(typed)(ctx.replace(avals_in=avals), *operands)
+
+
+def _coming(device: Device, count: int) -> Iterator[tuple[Kernel, list[Any]]]:
+    """The kernels that this program is likely to launch, each with its operands' types on one device."""
+    for eqn in foresight.take():
+        avals: list[Any] = [var.aval for var in eqn.invars]
+        try:
+            with eqn.ctx.manager:
+                asked = (
+                    [] if spec_of(eqn.params).is_empty else requests(eqn.primitive, avals, eqn.params, device, count)
+                )
+                plans = [planner.decide(request).plan for request in asked]
+        except ValueError:  # Its own rule will raise that, unless it is in a branch for another platform.
+            continue
+        for plan in plans:
+            dtypes = {name: aval.dtype for name, aval in zip(plan.problem.work.operands, avals)}
+            for kernel in plan.kernels:
+                work = kernel.problem.work
+                yield kernel, [jax.ShapeDtypeStruct(work.shape(name), dtypes[name]) for name in work.operands]
 
 
 def _row_major(dw: jax.Array) -> jax.Array:
@@ -91,3 +112,5 @@ def _register(primitive: Primitive) -> None:
 
 for _primitive in (*PRIMITIVES.values(), *COMPOSITES, norm.norm_p, norm.grads_p, squeeze.squeeze_p):
     _register(_primitive)
+for _primitive in PLANNED:
+    foresight.watch(_primitive)

@@ -150,7 +150,7 @@ class StoreTest(parameterized.TestCase):
         for key in 1, 1, 2:
             self.assertEqual(store.remembered(key, self.derive), ["lowered", 1])
         self.assertEqual(self.derive.call_count, 2)
-        with mock.patch.object(store, "_versions", return_value=("edited",)):
+        with mock.patch.object(store, "versions", return_value=("edited",)):
             store.remembered(1, self.derive)
         self.assertEqual(self.derive.call_count, 3)
 

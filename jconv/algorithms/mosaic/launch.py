@@ -1,6 +1,8 @@
 """What the Mosaic GPU kernels share: the hardware's limits, and launching or interpreting."""
 
+import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,15 +99,29 @@ def run_kernel(
         lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, unsafe_no_auto_barriers=not auto_barriers
     )
 
+    @functools.wraps(body)
+    def unnumbered(*refs: Any, **scratch: Any) -> None:
+        if compat.MOSAIC_NUMBERS_KERNELS and not interpret and "MOSAIC_GPU_DUMP_TO" not in os.environ:
+            plgpu.inline_mgpu()(_unnumber)()
+        body(*refs, **scratch)
+
     def kernel(*arrays: Any) -> Any:
         mode = plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if interpret else None
-        return plgpu.kernel(body, out_type=out_type, compiler_params=params, interpret=mode, **launch_options)(*arrays)
+        return plgpu.kernel(unnumbered, out_type=out_type, compiler_params=params, interpret=mode, **launch_options)(
+            *arrays
+        )
 
     if not interpret:
         with compat.from_a_fixed_line():
             return kernel(*operands)
     # The interpreter has ordered effects, which a lowering rule cannot add to its program.
     return jax.pure_callback(lambda *arrays: _interpret(kernel, arrays), out_type, *operands)
+
+
+def _unnumber(context: Any) -> None:
+    """A kernel must be the same whichever process lowers it, and after whichever others. Only dumps need the number."""
+    attributes = context.module.operation.attributes
+    attributes["mosaic_gpu.dump_basename"] = attributes["sym_name"]
 
 
 def _interpret(kernel: Callable[..., Any], arrays: Any) -> Any:
