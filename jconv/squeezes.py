@@ -4,9 +4,11 @@
     total = sum(dy * activation(z))
 
 `by_scale` and `by_bias` are the slopes of `total`. The forward pass has no `dy`, and its `total` is the squeeze. That
-of the backward pass is the gate's gradient.
+of the backward pass is the gate's gradient. Where nothing is differentiated, `Squeezing` spares that pass.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 
 from jconv import activations
 from jconv.norms import VECTORS, Norm, NormSpec
-from jconv.work import Arrays
+from jconv.work import SQUEEZE, Arrays, Work
 
 SUMS = ("total", "by_scale", "by_bias")
 
@@ -63,3 +65,36 @@ class Squeeze(Norm):
         dy = arrays["dy"].astype(jnp.float32) if "dy" in arrays else jnp.ones_like(z)
         value, slope = jax.jvp(activations.resolve("activation", self.activation), [z], [dy])
         return [value * dy, slope * centred, slope]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Squeezing(Work):
+    """A forward pass that takes the squeeze of its output too. It has all of `SQUEEZE` and an activation, or none.
+
+    pooled = sum(squeeze_activation((y - squeeze_centre) * squeeze_scale + squeeze_bias))
+    """
+
+    squeeze_activation: str | None = None
+
+    @property
+    def layer(self) -> Work:
+        operands = tuple(name for name in self.operands if name not in SQUEEZE)
+        return Work(self.spec, operands, ("y",), self.input_activation, self.activation)
+
+    @property
+    def steps(self) -> list[str]:
+        return [*super().steps, *["squeeze"] * ("pooled" in self.results)]
+
+    def pooled(self, y: jax.Array, arrays: Arrays) -> jax.Array:
+        z = y.astype(self.spec.sum_dtype)
+        if "squeeze_scale" in arrays:
+            centre, scale, bias = (self.spread(arrays[name], "y") for name in SQUEEZE)
+            z = activations.resolve("activation", self.squeeze_activation)((z - centre) * scale + bias)
+        return z.sum(self.spec.layout.y[2:], keepdims=True)
+
+    def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
+        if self.layer.steps[-1] == "conv":  # With no casts in between, so that the fusion pass knows it again.
+            y = convolve({"x": self.prologue(arrays), "w": arrays["w"]})["y"].astype(self.spec.compute_dtype)
+        else:
+            y = super()._forward(arrays, convolve)["y"]
+        return {"y": y, "pooled": self.pooled(y, arrays)}

@@ -33,15 +33,22 @@ Arrays = Mapping[str, jax.Array]
 
 PROLOGUE = ("input_centre", "input_scale", "input_bias")
 BESIDE_X = ("input_residual", "input_factor")
-"""The prologue's operands: those with one number for each channel, and those shaped like `x`."""
+BEFORE = (*PROLOGUE, *BESIDE_X, "excitation")
+"""The prologue's operands: those with one number for each channel, those shaped like `x`, and all."""
 
-ROLE_OF: dict[str, Role] = {"w": "w", "dw": "w", "excitation": "x"}
+SQUEEZE = ("squeeze_centre", "squeeze_scale", "squeeze_bias")
+"""Those of `squeezes.Squeezing`, which also gives `pooled`."""
+
+BY_IMAGE: dict[str, Role] = {"excitation": "x", "pooled": "y"}
+"""The arrays with one number for each image and channel. They are in `spec.sum_dtype`."""
+
+ROLE_OF: dict[str, Role] = {"w": "w", "dw": "w", **BY_IMAGE}
 ROLE_OF |= {d + name: "x" for name in ("x", "h", *BESIDE_X) for d in ("", "d")}
 ROLE_OF |= dict.fromkeys(("y", "dy", "z", "u", "gate", "residual"), "y")
-"""The full arrays, each with the shape of one of the convolution's three, or for `excitation` its axes."""
+"""The full arrays, each with the shape of one of the convolution's three, or for those `BY_IMAGE` its axes."""
 
 CHANNELS_OF: dict[str, Role] = dict.fromkeys((*PROLOGUE, "dinput_scale", "dinput_bias", "row_scale"), "x")
-CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum", "dsquares"), "y")
+CHANNELS_OF |= dict.fromkeys(("bias", "dbias", "gain", "sum", "squares", "dsum", "dsquares", *SQUEEZE), "y")
 """The arrays with one number for each channel, of `x` or of `y`. They are in `spec.sum_dtype`."""
 
 DENSE_ONLY = frozenset([*BESIDE_X, "excitation", "h", "dh", "gain", "dsum"])
@@ -91,8 +98,7 @@ class Work:
 
     @property
     def has_prologue(self) -> bool:
-        names = *PROLOGUE, *BESIDE_X, "excitation", "h"
-        return self.input_activation is not None or any(name in self.operands for name in names)
+        return self.input_activation is not None or any(name in self.operands for name in (*BEFORE, "h"))
 
     @property
     def gate(self) -> str:
@@ -132,11 +138,12 @@ class Work:
 
     def dtype(self, name: str) -> np.dtype:
         """That in which it takes an operand."""
-        return self.spec.sum_dtype if name in CHANNELS_OF or name == "excitation" else self.spec.compute_dtype
+        return self.spec.sum_dtype if name in CHANNELS_OF or name in BY_IMAGE else self.spec.compute_dtype
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name == "excitation":
-            return self.spec.replace(size=(1,) * self.spec.rank).x_shape
+        if role := BY_IMAGE.get(name):
+            images, channels, *size = self.spec.layout.pick(role, self.spec.shape(role))
+            return self.spec.layout.place(role, (images, channels, *(1 for _ in size)))
         if name in ROLE_OF:
             return self.spec.shape(ROLE_OF[name])
         return (self.spec.in_channels if CHANNELS_OF[name] == "x" else self.spec.out_channels,)

@@ -4,6 +4,7 @@ from jconv.primitives import attention, autodiff, batching, lowering, norm, pool
 from jconv.primitives.fused import (
     FUSED,
     convolve_fused,
+    forward_work,
     fused_filter_grad,
     fused_grads_p,
     fused_p,
@@ -33,6 +34,7 @@ __all__ = [
     "convolve_quantized",
     "filter_grad_p",
     "forward_p",
+    "forward_work",
     "fused_filter_grad",
     "fused_grads_p",
     "fused_p",

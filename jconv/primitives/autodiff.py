@@ -24,6 +24,7 @@ from jconv.primitives.passes import (
     convolve,
     filter_grad_p,
     input_grad_p,
+    jvp_of,
     tangent_p,
 )
 from jconv.primitives.quantized import quantized_p
@@ -85,14 +86,7 @@ def _both_grads_transpose(cotangents: Sequence[Any], x: Any, w: Any, dy: Any, **
 
 
 def _composite_jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    """Differentiates the composition, by only those operands that have a tangent."""
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def composition(*values: jax.Array) -> Any:
-        moved = dict(zip(moving, values))
-        return COMPOSITES[primitive](*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
-
-    return jax.jvp(composition, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return jvp_of(functools.partial(COMPOSITES[primitive], **params), primals, tangents)
 
 
 def _drop_unused_gradient(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn]:

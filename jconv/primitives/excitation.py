@@ -15,8 +15,8 @@ from jconv.layout import Layout
 from jconv.planning.options import Options
 from jconv.primitives import sharding
 from jconv.primitives.squeeze import spread_p, squeeze_p
-from jconv.squeezes import Squeeze
-from jconv.work import PROLOGUE, Arrays, Work
+from jconv.squeezes import Squeeze, Squeezing
+from jconv.work import PROLOGUE, SQUEEZE, Arrays, Work
 
 _BY_X, _PRODUCT = 1, 2  # The passes, beside those of the sums.
 
@@ -65,6 +65,16 @@ def _excited_tangent(work: Squeeze, chosen: Options, primals: Any, tangents: Any
     (by_vectors,) = spread_p.bind(*given, *weights, work=work.replace(is_backward=True), options=chosen)
     by_x = _tangent_by_x(work, primals, dx) * gate
     return (by_x + by_vectors.astype(by_x.dtype)).astype(by_vectors.dtype)
+
+
+def pooled(layer: Squeezing, chosen: Options, y: jax.Array, arrays: Arrays) -> jax.Array:
+    """`squeezed`, where it follows a layer."""
+    if "squeeze_scale" not in arrays:
+        return layer.pooled(y, arrays)
+    layout, last = layer.spec.layout, Layout.channels_last(layer.spec.rank)
+    y, (centre, scale, bias) = layout.convert("y", y, last), (lax.broadcast_to_rank(arrays[n], y.ndim) for n in SQUEEZE)
+    work = Squeeze.of(y.shape, y.dtype, y.dtype, layer.squeeze_activation)
+    return last.convert("y", squeezed(work, chosen, y, -centre, scale, bias), layout)
 
 
 def tangent_of_h(layer: Work, chosen: Options, arrays: Arrays, tangents: Arrays) -> jax.Array:

@@ -18,9 +18,10 @@ from jax.interpreters import ad
 
 from jconv.planning.options import Options
 from jconv.primitives import excitation, foresight, sharding
-from jconv.primitives.passes import COMPOSITES, convolve
+from jconv.primitives.passes import COMPOSITES, convolve, jvp_of
 from jconv.spec import ConvSpec
-from jconv.work import BESIDE_X, PROLOGUE, RESULT_OF, Arrays, Work
+from jconv.squeezes import Squeezing
+from jconv.work import BESIDE_X, PROLOGUE, RESULT_OF, SQUEEZE, Arrays, Work
 
 Named = Mapping[str, Any]
 
@@ -30,27 +31,29 @@ FUSED = fused_p, fused_tangent_p, fused_grads_p = tuple(
 _SAVED = ("x", "w", *PROLOGUE, *BESIDE_X)  # What the derivatives need, beside the gate.
 
 
-def convolve_fused(
-    x: jax.Array,
-    w: jax.Array,
-    *,
+def forward_work(
     spec: ConvSpec,
-    options: Options,
     input_activation: str | None = None,
     activation: str | None = None,
+    squeeze_activation: str | None = None,
     moments: bool = False,
     gives_input: bool = False,
-    **operands: jax.Array | None,
-) -> list[jax.Array]:
-    """Binds the forward pass, with the other operands of `jconv.work` by name.
-
-    Returns `y`, then `sum` and `squares` if `moments`, then `h` if `gives_input`. The full arrays, but for `w`, are in
-    `spec.compute_dtype`.
-    """
+    pools: bool = False,
+) -> Work:
+    """Without its operands. It gives `y`, then `sum` and `squares`, `h` or `pooled`, as asked."""
     results = ("y", *("sum", "squares") * moments, *("h",) * gives_input)
-    work = Work(spec, (), results, input_activation, activation)
-    ordered = dict.fromkeys([*_SAVED, "excitation", "bias", "gain", "residual"]) | operands | {"x": x, "w": w}
-    return list(_bind(fused_p, ordered, work, options).values())
+    if pools:
+        return Squeezing(spec, (), (*results, "pooled"), input_activation, activation, squeeze_activation)
+    return Work(spec, (), results, input_activation, activation)
+
+
+def convolve_fused(x: jax.Array, w: jax.Array, *, spec: ConvSpec, options: Options, **steps: Any) -> list[jax.Array]:
+    """Binds the forward pass. `steps` are the other operands of `jconv.work`, and the settings of `forward_work`.
+
+    The full arrays, but for `w`, are in `spec.compute_dtype`.
+    """
+    operands = {name: steps.pop(name, None) for name in (*_SAVED, "excitation", "bias", "gain", "residual", *SQUEEZE)}
+    return list(_bind(fused_p, operands | {"x": x, "w": w}, forward_work(spec, **steps), options).values())
 
 
 def fused_filter_grad(
@@ -119,6 +122,8 @@ def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, j
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
+    if isinstance(work, Squeezing):
+        return jvp_of(functools.partial(_squeezed_apart, work, options), primals, tangents)
     arrays = dict(zip(work.operands, primals))
     moving = {f"d{name}": t for name, t in zip(work.operands, tangents) if not isinstance(t, ad.Zero)}
     if "dinput_centre" in moving:
@@ -132,6 +137,14 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, o
         d["dh"] = jnp.zeros_like(out["h"])
     results = [out[name] for name in work.results]
     return results, [sharding.sharded_like(d[f"d{name}"], jax.typeof(out[name])) for name in work.results]
+
+
+def _squeezed_apart(work: Squeezing, options: Options, *operands: jax.Array) -> list[jax.Array]:
+    """Derivatives need the squeeze's slopes too, which a pass of its own sums."""
+    arrays, layer = dict(zip(work.operands, operands)), work.layer
+    own = [arrays[name] for name in layer.operands]
+    (y,) = (fused_p.bind if layer.is_fused else _composition)(*own, work=layer, options=options)
+    return [y if name == "y" else excitation.pooled(work, options, y, arrays) for name in work.results]
 
 
 def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any], out: Named) -> dict[str, Any]:

@@ -9,7 +9,7 @@ exactly its entry in `COMPOSITES`, on which its other rules fall back.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 from jax.typing import DTypeLike
 
 from jconv.planning.options import Options
@@ -57,6 +58,17 @@ def _both_grads(x: jax.Array, w: jax.Array, dy: jax.Array, **params: Any) -> lis
 
 
 COMPOSITES: dict[Primitive, Callable[..., Any]] = {tangent_p: _tangent, both_grads_p: _both_grads}
+
+
+def jvp_of(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """A JVP rule's results, from a composition. It is differentiated by only those operands that have a tangent."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def composition(*values: jax.Array) -> Any:
+        moved = dict(zip(moving, values))
+        return f(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(composition, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _pass_type(

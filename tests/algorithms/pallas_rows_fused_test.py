@@ -1,6 +1,7 @@
 """Fusion inside the row-streaming kernels: run on a GPU, interpreted elsewhere."""
 
 import contextlib
+import dataclasses
 import unittest
 from unittest import mock
 
@@ -13,6 +14,7 @@ import jconv
 from jconv import activations, compat, primitives, testing
 from jconv.ops.shared.checks import check_call
 from jconv.primitives import sharding
+from jconv.work import SQUEEZE
 from tests.algorithms.pallas_rows_test import ROWS, needs_gpu, random_layers, random_ranking, structs
 from tests.cases import ON_GPU, ConvTestCase, depthwise, random, sample
 
@@ -128,6 +130,30 @@ class ResultsTest(ConvTestCase):
         names, steps = random_fusion(case, seed)
         with random_ranking(seed):
             self.check_fused(case, names, **steps)
+
+    @parameterized.parameters(sample(list(enumerate(random_layers(60 if ON_GPU else 6, seed=3))), 20 if ON_GPU else 2))
+    def test_random_squeezes_under_random_tilings(self, seed, case):
+        case = dataclasses.replace(case, out=case.groups)
+        names, steps = random_fusion(case, seed)
+        arrays, activation = operands(case, names), SMOOTH[seed % len(SMOOTH)]
+        del steps["moments"]
+        squeeze = {name: 0.5 + random((case.out,), seed=8 + i) for i, name in enumerate(SQUEEZE) if activation}
+        arrays["x"].flat[seed % arrays["x"].size] = np.nan if seed % 4 == 0 else 1
+        with random_ranking(seed):
+            layer = lambda arrays: fused(case, arrays, **steps, pools=True, squeeze_activation=activation)
+            y, pooled = jax.jit(layer)(arrays | squeeze)
+        self.assertEqual(self.taken, [True])
+        (want,) = jax.jit(lambda arrays: unfused(case, arrays, **steps))(arrays)
+        np.testing.assert_array_equal(np.isnan(y), np.isnan(want))
+        self.assert_close(np.nan_to_num(y), np.nan_to_num(want), f"y of {case}", RTOL[case.dtype])
+        terms, pooled = (np.moveaxis(np.float32(a), 1 if case.layout else -1, -1) for a in (y, pooled))
+        if activation:
+            centre, scale, bias = squeeze.values()
+            terms = np.asarray(activations.NAMED[activation]((terms - centre) * scale + bias))
+        total = lambda terms: terms.sum(tuple(range(1, y.ndim - 1)), np.float64, keepdims=True)
+        np.testing.assert_array_equal(np.isnan(pooled), np.isnan(total(terms)))
+        errors = np.nan_to_num((pooled - total(terms)) / total(1 + np.abs(terms)))
+        self.assertLess(np.abs(errors).max(), RTOL[case.dtype] / 2 if activation else 1e-6)
 
     def test_nan_reaches_the_same_outputs_and_gradients(self):
         case, steps = depthwise((1, 6, 6, 128), (3, 3), padding=1), dict(input_activation="relu6", activation="relu")

@@ -66,6 +66,12 @@ class RacesTest(ConvTestCase):
             jax.block_until_ready(outputs_and_gradients(fused, LONG, arrays, activation="relu", moments=True))
         self.assertEmpty(reports)
 
+    def test_a_squeeze(self):
+        case = depthwise((5, 4, 3, 8), (3, 3), padding=1)
+        with finding_races() as reports, random_ranking(1):
+            jax.block_until_ready(fused(case, operands(case, ["bias"]), pools=True))
+        self.assertEmpty(reports)
+
     @parameterized.parameters(
         (1, None), *sample([*((seed, None) for seed in range(2, 8)), (0, "wait_smem_to_gmem")], 0)
     )

@@ -15,10 +15,12 @@ from jax import lax
 from jconv import compat
 from jconv.algorithms.mosaic.arch import AMPERE, HOPPER, Arch
 from jconv.algorithms.protocol import Device, Problem
+from jconv.spec import ConvSpec
 
 THREADS = 128  # One warpgroup.
 BOX_LIMIT = 256  # The most elements that the copy engine (TMA) moves along one axis.
 STRIDE_BYTES = 16  # The copy engine's strides are multiples of this.
+STRIDE_HALVES = STRIDE_BYTES // 2  # The same in channels of half precision.
 
 _INTERPRETER = threading.Lock()  # Its state is global, and the devices of a mesh call it at the same time.
 
@@ -55,6 +57,11 @@ def arch_for(problem: Problem) -> Arch:
 def has_fast_copies(device: Device) -> bool:
     major, _ = device.compute_capability or HOPPER
     return Arch.of(device).has_copy_engine and not (major == 12 and compat.COPIES_CALL_THE_DRIVER_ON_12)
+
+
+def has_few_channels(spec: ConvSpec) -> bool:
+    """Whether it is like a network's first layer, whose input suits neither the copy engine nor cuDNN."""
+    return spec.groups == 1 and spec.in_channels < STRIDE_HALVES and not spec.is_integer
 
 
 def store_is_flat(box: Sequence[int], shape: Sequence[int]) -> bool:

@@ -12,7 +12,8 @@ from jax import lax
 
 from jconv.algorithms.mosaic import activations
 from jconv.algorithms.mosaic.activations import masked
-from jconv.work import Work
+from jconv.squeezes import Squeezing
+from jconv.work import SQUEEZE, Work
 
 Cells = dict[str, jax.Array]
 """One position, or one tile, of some arrays, by the names of `jconv.work`."""
@@ -48,6 +49,8 @@ class Steps:
         u = _maybe(lax.add, total, self.vectors.get(("bias", m)))
         z = _maybe(lax.add, _maybe(lax.mul, u, self.vectors.get(("gain", m))), cells.get("residual"))
         y = self.activation(self.work.activation).apply(z)
+        if "pooled" in self.work.results:
+            return {"y": y, "pooled": masked(wanted(), self.squeezed(self.rounded(y)))}
         if "sum" not in self.work.results:
             return {"y": y, "z": z, "u": u}
         stored = masked(wanted(), self.rounded(y))
@@ -65,6 +68,12 @@ class Steps:
         grad = masked(wanted(), activation.pull_back(activated, grad))
         dx = _maybe(lax.mul, grad, self.vectors.get(("input_scale", 0)))
         return found | {"dx": dx, "dinput_scale": lax.mul(grad, x), "dinput_bias": grad, "dinput_residual": grad}
+
+    def squeezed(self, y: jax.Array) -> jax.Array:
+        assert isinstance(self.work, Squeezing)
+        centre, scale, bias = (self.vectors.get((name, 0)) for name in SQUEEZE)
+        z = _maybe(lax.add, _maybe(lax.mul, _maybe(lax.sub, y, centre), scale), bias)
+        return self.activation(self.work.squeeze_activation).apply(z)
 
     def centred(self, x: jax.Array) -> jax.Array:
         return _maybe(lax.sub, x, self.vectors.get(("input_centre", 0)))

@@ -5,6 +5,8 @@ readers. Here each pass over memory starts again from the norm's half input. Und
 direction are one `Squeeze`.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,8 +24,16 @@ from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
 
+@dataclasses.dataclass(eq=False)
+class FusedSqueeze(Fused):
+    """It sums what `run` makes of its first input, over the axes of its `eqn`."""
+
+    run: list[Step] = dataclasses.field(kw_only=True)
+    channels: Channels = dataclasses.field(kw_only=True)
+
+
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    h, *gate = sorted(op.inputs, key=lambda value: value.aval.shape != op.outputs[0].aval.shape)
+    h, *gate = steps.whole_first(op)
     shape = h.aval.shape
     if not card.current() or not graph.is_free(op) or op.is_backward:
         return None
@@ -33,12 +43,11 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     kept = [i for i, n in enumerate(shape) if i not in axes and n > 1]
     if len(kept) != 2 or not any(shape[i] > 1 for i in axes) or (gate and shape != op.outputs[0].aval.shape):
         return None
-    runs = ((axis, _norm_and_activation(graph, graph.before_widening(h), Channels.of(shape, axis))) for axis in kept)
-    axis, run = next((pair for pair in runs if pair[1]), (0, []))
+    axis, run = steps.norm_and_activation(graph, graph.before_widening(h), kept)
     if not run:
         return None
     x = graph.before_widening(run[0].source)
-    dtype, maker = graph.dtypes.stored(x), dense.maker(graph, x)
+    dtype, maker = graph.dtypes.stored(x), dense.maker(graph, steps.before_views(graph, x))
     if dtype.itemsize != 2 or (maker and maker.name not in OPAQUE):
         return "its norm's input is no half array in memory"
     for why in filter(None, [affine.why_not(graph, run), *(steps.why_not_in_kernel(graph, s, dtype) for s in run)]):
@@ -67,18 +76,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     cast = graph.producers[h]  # `jnp.mean` widens a half array. Left in place, that would count as a reader.
     owns_cast = graph.before_widening(h) is not h and graph.is_free(cast) and graph.only_feeds(h, frozenset([op]))
     ops = [op, cast] if owns_cast else [op]
-    return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
-
-
-def _norm_and_activation(graph: Graph, h: Value, channels: Channels) -> list[Step]:
-    """The steps that give `h`, from the first shift or scale on. Nothing if they are others."""
-    last = next((step for step in steps.into(graph, h, channels) if step.kind == "activation"), None)
-    run = [last] if last else []
-    for step in steps.before(graph, last.ops, last.source, channels) if last else ():
-        if not step.is_affine and step.kind != "cast":
-            break
-        run.insert(0, step)
-    return run if any(step.kind == "scale" for step in run) else []
+    kind = Fused if gate else functools.partial(FusedSqueeze, run=run, channels=Channels.of(shape, axis))
+    return Rewrite(kind(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
 
 
 SQUEEZE = Pattern("gate", ("reduce_sum",), _match)

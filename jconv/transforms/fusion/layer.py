@@ -23,7 +23,7 @@ from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
 from jconv.transforms.fusion.moments import Moment, moments_of
 from jconv.transforms.fusion.steps import Channels, Step, after, operands_of, ops_of
-from jconv.work import Work
+from jconv.work import SQUEEZE, Work
 
 CONVOLUTIONS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.name, "fused")
 ROOTS = (*CONVOLUTIONS, "dot_general")
@@ -43,7 +43,7 @@ class FusedLayer(Fused):
     def rounds(self, value: Value, dtype: np.dtype) -> bool:
         """Whether all that it does with `value` is to convolve it in `dtype`, and it is best given in that."""
         layer, spec = self.layer, self.layer.work.spec
-        uses = [layer.x, *layer.inputs[1:], *operands_of([*layer.prologue, *layer.epilogue])]
+        uses = [layer.x, *layer.inputs[1:], *layer.step_operands]
         if uses.count(value) != 1 or spec.compute_dtype != dtype:
             return False
         return not layer.prologue if value is layer.x else value is uses[1] and is_left_to_cudnn(spec, layer.options)
@@ -61,6 +61,8 @@ class Layer:
     epilogue: Sequence[Step] = ()
     moments: Sequence[Moment] = ()
     given: Sequence[Value] = ()  # The forms of the prologue's result that other ops read too.
+    squeeze: Sequence[Step] = ()  # What its output goes through on the way to `pooled`.
+    pooled: Value | None = None  # The sums over each image.
 
     @classmethod
     def of(cls, op: Op, graph: Graph) -> Layer | str | None:
@@ -111,15 +113,24 @@ class Layer:
         """For the steps that it would have once `extended`."""
         new = dataclasses.replace(self, **changes)
         names = [_BEFORE.get(step.kind) for step in new.prologue] + [_AFTER.get(step.kind) for step in new.epilogue]
-        operands = tuple(dict.fromkeys(filter(None, [*new.work.operands, *names])))
-        results = ("y", *("sum", "squares") * bool(new.moments), *("h",) * bool(new.given))
-        work = Work(new.work.spec, operands, results, **new._activations)
+        operands = tuple(dict.fromkeys(filter(None, [*new.work.operands, *names, *SQUEEZE * bool(new.squeeze)])))
+        work = primitives.forward_work(new.work.spec, **new._settings).replace(operands=operands)
         return None if takes_steps(work, self.options) else _NO_GAIN
 
     @property
-    def _activations(self) -> dict[str, Any]:
-        before, after = _activation(self.prologue), _activation(self.epilogue)
-        return {"input_activation": before or self.work.input_activation, "activation": after or self.work.activation}
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "input_activation": _activation(self.prologue) or self.work.input_activation,
+            "activation": _activation(self.epilogue) or self.work.activation,
+            "squeeze_activation": _activation(self.squeeze),
+            "moments": bool(self.moments),
+            "gives_input": bool(self.given),
+            "pools": bool(self.pooled),
+        }
+
+    @property
+    def step_operands(self) -> list[Value]:
+        return operands_of([*self.prologue, *self.epilogue, *self.squeeze])
 
     @property
     def x(self) -> Value:
@@ -140,8 +151,8 @@ class Layer:
     def extended(self, graph: Graph, op: Op, **changes: Any) -> Rewrite:
         """One op in place of `op`, which is this layer, and of its new steps."""
         new = dataclasses.replace(self, **changes)
-        inputs = list(dict.fromkeys([new.x, *new.inputs[1:], *operands_of([*new.prologue, *new.epilogue])]))
-        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given]
+        inputs = list(dict.fromkeys([new.x, *new.inputs[1:], *new.step_operands]))
+        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given, *filter(None, [new.pooled])]
         compute = functools.partial(new._compute, graph.dtypes)
         fused = FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
         fused.unrounded = ops_of([step for step in new.prologue if step.computes][:-1])
@@ -181,24 +192,25 @@ class Layer:
                 operands["bias"] = affine.fold([step], arrays, spec.out_channels).bias
             elif step.kind == "residual":
                 operands["residual"] = jnp.reshape(arrays[operands_of([step])[0]], spec.y_shape)
+        if self.squeeze:
+            operands.update(
+                zip(SQUEEZE, affine.with_a_fixed_centre(affine.fold(self.squeeze, arrays, spec.out_channels)))
+            )
         return operands
 
     def _compute(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> list[Any]:
         work, spec, operands = self.work, self.work.spec, self._operands(dtypes, arrays)
-        if not (work.is_fused or self.prologue or self.epilogue or self.moments):
+        if not (work.is_fused or self.prologue or self.epilogue or self.moments or self.pooled):
             x, w = operands["x"], operands["w"]
             return [primitives.convolve("forward", x, w, spec=spec, out_dtype=x.dtype, options=self.options)]
-        y, *rest = primitives.convolve_fused(
-            **operands,
-            spec=spec,
-            options=self.options,
-            **self._activations,
-            moments=bool(self.moments),
-            gives_input=bool(self.given),
-        )
+        y, *rest = primitives.convolve_fused(**operands, **self._settings, spec=spec, options=self.options)
         as_value = lambda array, value: array.reshape(value.aval.shape).astype(dtypes.stored(value))
         moments = (each.read(rest[:2], y, spec.layout.y[1]) for each in self.moments)
-        return [as_value(y, self.y), *moments, *(as_value(rest[-1], value) for value in self.given)]
+        return [
+            as_value(y, self.y),
+            *moments,
+            *(as_value(rest[-1], value) for value in filter(None, [*self.given, self.pooled])),
+        ]
 
 
 def _activation(steps: Sequence[Step]) -> str | None:

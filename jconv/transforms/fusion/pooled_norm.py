@@ -17,7 +17,7 @@ from jconv.transforms.fusion import affine, pooling, steps
 from jconv.transforms.fusion.graph import Fused, Graph, Rewrite
 from jconv.transforms.fusion.moments import moments_of
 from jconv.transforms.fusion.pattern import Pattern
-from jconv.transforms.fusion.steps import Channels, Step
+from jconv.transforms.fusion.steps import Channels
 
 _RISING = ("relu", "relu6")  # Where they are flat, they pass no gradient, so it does not matter which input wins.
 
@@ -28,9 +28,11 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not isinstance(axes := pooling.axes_of(graph, op), tuple) or h.dtype != jnp.float32:
         return None
     idle = [i for i, axis in enumerate(axes) if axis.is_idle]
-    runs = ((i, _norm_and_relu(graph, op, Channels.of(h.aval.shape, i))) for i in idle)
-    axis, run = next((pair for pair in runs if pair[1]), (0, []))
-    if not run:
+    axis, run = steps.norm_and_activation(graph, h, idle)
+    if not run or run[-1].name not in _RISING or not graph.only_feeds(h, frozenset([op])):
+        return None
+    run = run[max((i + 1 for i, step in enumerate(run) if step.kind == "cast"), default=0) :]  # A cast may round.
+    if not any(step.kind == "scale" for step in run):
         return None
     x, channels = graph.before_widening(run[0].source), Channels.of(h.aval.shape, axis)
     dtype = graph.dtypes.stored(x)
@@ -55,16 +57,6 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
 
     inputs, ops = list(dict.fromkeys([x, *steps.operands_of(run)])), [*steps.ops_of(run), op]
     return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=[y], compute=compute), ops, ops)
-
-
-def _norm_and_relu(graph: Graph, op: Op, channels: Channels) -> list[Step]:
-    """The steps that lead to the pooling, from the first shift or scale on. Nothing if they are others."""
-    run: list[Step] = []
-    for step in steps.before(graph, frozenset([op]), op.inputs[0], channels):
-        if not (step.is_affine if run else step.kind == "activation" and step.name in _RISING):
-            break
-        run.insert(0, step)
-    return run if any(step.kind == "scale" for step in run) else []
 
 
 PATTERN = Pattern("pooled norm", ("reduce_window_max",), _match)

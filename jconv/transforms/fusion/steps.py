@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -75,10 +76,41 @@ def excitation(graph: Graph, value: Value, shape: Sequence[int]) -> list[Step]:
     op = graph.producers.get(value)
     if op is None or op.name != "mul" or not graph.is_free(op):
         return []
-    source, gate = sorted(op.inputs, key=lambda each: each.aval.shape != value.aval.shape)
+    source, gate = whole_first(op)
     is_alike = source.aval.shape == value.aval.shape != tuple(shape) and source.aval.sharding == value.aval.sharding
     is_gate = gate.aval.shape == tuple(shape) and is_alike and source.aval.dtype == value.aval.dtype
     return [Step("excitation", op.name, source, value, frozenset([op]), gate)] * is_gate
+
+
+def whole_first(op: Op) -> list[Value]:
+    """Its operands, with those that it broadcasts last."""
+    return sorted(op.inputs, key=lambda each: each.aval.shape != op.outputs[0].aval.shape)
+
+
+def norm_and_activation(graph: Graph, h: Value, axes: Iterable[int]) -> tuple[int, list[Step]]:
+    """The first of `axes` along which shifts, scales and an activation give `h`, and those steps. Or no steps."""
+    for axis in axes:
+        channels = Channels.of(h.aval.shape, axis)
+        for last in [step for step in into(graph, h, channels) if step.kind == "activation"]:
+            earlier = before(graph, last.ops, last.source, channels)
+            run = [*itertools.takewhile(lambda step: step.is_affine or step.kind == "cast", earlier)][::-1]
+            if any(step.kind == "scale" for step in run):
+                return axis, [*run, last]
+    return 0, []
+
+
+def before_views(graph: Graph, value: Value) -> Value:
+    """The array whose elements `value` has, in their order."""
+    while (op := graph.producers.get(value)) and op.name in VIEWS and graph.is_free(op) and _only_reshapes(op):
+        value = op.inputs[0]
+    return value
+
+
+def _only_reshapes(view: Op) -> bool:
+    source, result = view.inputs[0], view.outputs[0]
+    moves = view.params.get("dimensions" if view.name == "reshape" else "broadcast_dimensions") or ()
+    is_whole = not is_split(source) and not is_split(result)
+    return is_whole and source.aval.size == result.aval.size and list(moves) == sorted(moves)
 
 
 def after(graph: Graph, value: Value, channels: Channels) -> Iterator[Step]:
@@ -118,9 +150,7 @@ def as_step(graph: Graph, op: Op, source: Value, channels: Channels) -> Step | N
     if not floats or axis is None or channels.axis(source) is None or source.aval.size != result.aval.size:
         return None
     if op.name in VIEWS:
-        moves = op.params.get("dimensions") if op.name == "reshape" else op.params.get("broadcast_dimensions")
-        plain = list(moves or ()) == sorted(moves or ()) and not is_split(source) and not is_split(result)
-        return Step("view", op.name, source, result, ops) if plain else None
+        return Step("view", op.name, source, result, ops) if _only_reshapes(op) else None
     if source.aval.sharding != result.aval.sharding:
         return None
     if op.name == "convert_element_type":

@@ -65,7 +65,7 @@ def why_not(problem: Problem) -> str | None:
         if dtype not in (spec.compute_dtype, jnp.float32):
             return f"gives {spec.compute_dtype.name} or float32, not {dtype.name}"
     for channels in (spec.in_channels, spec.out_channels):
-        if channels % (multiple := launch.STRIDE_BYTES // 2):
+        if channels % (multiple := launch.STRIDE_HALVES):
             return f"the copy engine's 16-byte strides need a multiple of {multiple} channels, not {channels}"
     if spec.batch * math.prod(spec.size) >= 2**31 - 2**20:
         return "it counts positions in an int32"

@@ -13,14 +13,12 @@ from jconv.layout import Layout
 from jconv.spec import ConvSpec
 from jconv.work import CHANNELS_OF, ROLE_OF, Work
 
-_ALIGNMENT = launch.STRIDE_BYTES // 2  # In channels.
 _THINNEST = 64  # Values in a window.
 
 
 def is_thin(spec: ConvSpec) -> bool:
-    """Whether it is like a network's first layer, whose few channels suit neither the copy engine nor cuDNN."""
     is_small = spec.in_channels * math.prod(spec.taps) <= _THINNEST and math.prod(spec.x_shape) < 2**31
-    return spec.groups == 1 and spec.in_channels < _ALIGNMENT and is_small
+    return launch.has_few_channels(spec) and is_small
 
 
 def are_apart(spec: ConvSpec) -> bool:
@@ -53,7 +51,7 @@ def flattened(work: Work) -> Work:
 
 def _row_length(spec: ConvSpec) -> int:
     values = spec.in_channels * math.prod(spec.taps)
-    return values + (-values % _ALIGNMENT if is_thin(spec) else 0)
+    return values + (-values % launch.STRIDE_HALVES if is_thin(spec) else 0)
 
 
 def _gathered(spec: ConvSpec, x: jax.Array) -> jax.Array:

@@ -63,6 +63,8 @@ def why_not(problem: Problem) -> str | None:
         return f"it has no step for {min(others)}"
     if reason := _why_not_dtypes(problem):
         return reason
+    if "pooled" in problem.work.results and spec.multiplier > 1:
+        return "it takes no squeeze with a multiplier"
     if spec.in_channels == 1:
         return "its threads take a channel each, and this layer has one"
     if not _divisions(problem):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.rows.tiling import OUT_STAGES, Tiling
 from jconv.algorithms.portable.common import cdiv
+from jconv.squeezes import Squeezing
 from jconv.work import Work
 
 MAX_REGISTERS = 247  # Per thread, 8 short of the hardware's limit: a kernel that spills runs several times slower.
@@ -154,6 +155,7 @@ def _instructions(tiling: Tiling, fit: Constants) -> tuple[float, float, float]:
         by_use[use] += _values(tiling, use) * (loading + width * _riding_instructions(task.work, name))
     leaving = tiling.owned_values * (len(task.outputs) * access + 2 * len(task.totals) * width)
     leaving += tiling.owned_values * width * _QUANTIZED_INSTRUCTIONS * task.spec.is_integer
+    leaving += tiling.owned_values * width * _riding_instructions(task.work, "pooled") * task.pools
     products = tiling.products * _words(tiling)
     multiplying = max(products + by_use["halo"], products * task.arch.cycles_per_product)
     every_step = by_use["window"] + by_use["late"] + leaving + fit.per_shift * moves + fit.per_step
@@ -166,10 +168,12 @@ def _values(tiling: Tiling, use: str) -> int:
 
 
 def _riding_instructions(work: Work, name: str) -> int:
-    """For one element of an array that streams in. These are rough counts, not a fit."""
+    """For one element of an array that streams in, or for a term of a sum. These are rough counts, not a fit."""
     activation = lambda name: {None: 0, "relu": 1, "relu6": 2}.get(name, 12)
     if name == "x":
         return work.has_prologue * (5 + activation(work.input_activation)) + 2 * ("x_zero_point" in work.operands)
+    if isinstance(work, Squeezing) and name == "pooled":
+        return 4 + activation(work.squeeze_activation)
     return 1 + activation(work.activation) if name == "gate" else 0
 
 

@@ -53,8 +53,8 @@ class Block:
         steps = Steps(task.work, vectors)
         if isinstance(task.work, QuantizedWork):
             steps = QuantizedRowSteps(task.work, vectors, self.layout)
-        sums = transfers.with_outputs(functools.partial(self.stream, taps, steps, ahead))
-        if sums:
+        sums = transfers.with_outputs(functools.partial(self.stream, taps, steps, ahead, shares))
+        if sums and not task.pools:
             table = self.layout.table(self.tiling.padded(task.sum_rows), task.spec.multiplier, jnp.float32)
             pl.run_scoped(functools.partial(self.store_sums, sums, transfers, shares), table)
 
@@ -70,7 +70,7 @@ class Block:
         taps = {index: read("w", *index).astype(task.spec.compute_dtype).astype(self.row_dtype) for index in indices}
         return taps, {(name, m): read(name, 0, m) for name in task.vectors for m in range(task.multiplier(name))}
 
-    def stream(self, taps: Values, fused: Steps, ahead: Any, transfers: Transfers) -> Values:
+    def stream(self, taps: Values, fused: Steps, ahead: Any, shares: Ref, transfers: Transfers) -> Values:
         tiling, task = self.tiling, self.tiling.task
         zeros = lambda indices, dtype, needed=True: dict.fromkeys(indices if needed else (), self.layout.zeros(dtype))
         carried = tiling.owned_indices(range(tiling.stream.carry))
@@ -85,7 +85,11 @@ class Block:
             carry = _Carry(rows, window, *kept)
             for steps, multiply in zip(tiling.schedule, (False, True, False)):
                 carry = _loop(steps, functools.partial(one_step, repeat, steps, multiply), carry)
-            return carry.sums, carry.ahead
+            if not task.pools:
+                return carry.sums, carry.ahead
+            images = tiling.config.images
+            self.share(shares, pl.ds(repeat * images, images))[...] = carry.sums[0, 0]
+            return sums, carry.ahead
 
         sums = zeros(np.ndindex(task.sum_rows, task.spec.multiplier), jnp.float32)
         return _loop(range(tiling.config.repeats), one_group, (sums, ahead))[0]
@@ -142,8 +146,13 @@ class Block:
         transfers.barrier()
         shape = (smem.shape[1], self.layout.channels * multiplier)
         total = _loop(range(1, self.layout.images), lambda image, total: total + smem[image], smem[0])
-        share = divide(lax.axis_index("block"), self.tiling.grid[-1])[0]
-        shares[share, :, pl.ds(self.at.channels * shape[1], shape[1])] = total.reshape(shape)
+        self.share(shares, slice(None))[...] = total.reshape(shape)
+
+    def share(self, shares: Ref, rows: Any) -> Ref:
+        """This block's."""
+        width = self.layout.channels * self.tiling.task.spec.multiplier
+        index = divide(lax.axis_index("block"), self.tiling.grid[-1])[0]
+        return shares.at[index, rows, pl.ds(self.at.channels * width, width)]
 
 
 def _loop(steps: range, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:

@@ -55,6 +55,9 @@ def run(arrays: dict[str, jax.Array], *, tiling: Tiling, interpret: bool) -> dic
 def _sums(tiling: Tiling, shares: jax.Array) -> dict[str, jax.Array]:
     task, spec = tiling.task, tiling.task.spec
     shares = shares[:, :, : spec.out_channels]
+    if task.pools:
+        by_image = shares.reshape(tiling.grid[0], -1, *shares.shape[1:]).sum(1).reshape(-1, spec.out_channels)
+        return {"pooled": by_image[: spec.batch].reshape(task.work.shape("pooled"))}
     sums: dict[str, jax.Array] = {}
     for names in filter(None, (task.totals[:2], task.totals[2:])):  # XLA reduces two slices in one launch, not three.
         rows = [shares[:, task.row_of(name)] for name in names]

@@ -9,7 +9,7 @@ import numpy as np
 
 from jconv.algorithms.mosaic.arch import Arch
 from jconv.spec import ConvSpec
-from jconv.work import CHANNELS_OF, ROLE_OF, Work
+from jconv.work import BY_IMAGE, CHANNELS_OF, ROLE_OF, Work
 
 Side = Literal["x", "y"]
 
@@ -89,8 +89,13 @@ class Task:
     @functools.cached_property
     def totals(self) -> tuple[str, ...]:
         """The sums over positions beside the filter gradient. That of the bias is taken along with the filter's."""
-        names = (name for name in self.work.results if name in CHANNELS_OF)
+        names = (name for name in self.work.results if name in CHANNELS_OF or name in BY_IMAGE)
         return tuple(name for name in names if (self.filter_grad if name == "dbias" else self.convolves))
+
+    @property
+    def pools(self) -> bool:
+        """Whether its one total is of each image alone."""
+        return "pooled" in self.work.results
 
     @functools.cached_property
     def sum_rows(self) -> int:

@@ -167,9 +167,10 @@ class Tiling:
 
     @property
     def shares_shape(self) -> tuple[int, int, int]:
-        """The blocks' float32 shares of the sums over positions: (blocks per channel, rows, channels)."""
+        """The blocks' float32 shares of the sums over positions: (blocks per channel, rows or images, channels)."""
         channels = self.grid[-1] * self.config.channels * self.task.spec.multiplier
-        return math.prod(self.grid[:-1]), self.padded(self.task.sum_rows), channels
+        rows = self.config.repeats * self.config.images if self.task.pools else self.padded(self.task.sum_rows)
+        return math.prod(self.grid[:-1]), rows, channels
 
     def ring_shape(self, stages: int, box: tuple[int, ...], multiplier: int) -> tuple[int, ...]:
         """(stages, copies, images, *box, channels). Rows that are apart in memory take a copy each."""

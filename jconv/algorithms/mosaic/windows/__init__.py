@@ -97,6 +97,8 @@ def why_not(problem: Problem) -> str | None:
         return f"it gives {' or '.join(dtype.name for dtype in gives)}, not {problem.out_dtype.name}"
     if "h" in work.results or "h" in work.operands:
         return "it leaves its prologue to XLA, and so saves nothing by writing that"
+    if "pooled" in work.results:
+        return "it takes no squeeze"
     if "gain" in work.operands and "dy" in work.operands:
         return "it takes a gain only in a forward pass"
     if problem.pass_name == "filter_grad" and work.is_fused:

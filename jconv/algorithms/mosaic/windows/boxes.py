@@ -1,7 +1,6 @@
 """Where a box lies: in an array, as XLA lays that out for the copy engine, and in shared memory."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jconv.algorithms.mosaic import launch
 from jconv.algorithms.mosaic.pointwise import panels
 from jconv.algorithms.mosaic.pointwise.panels import LAYOUT, Index, Ref
+from jconv.algorithms.mosaic.windows.cells import phases_last
 from jconv.algorithms.mosaic.windows.tiling import Cover, folded_size
 from jconv.algorithms.portable.common import cdiv
 from jconv.spec import ConvSpec
@@ -37,10 +37,10 @@ def _in_cells(x: jax.Array, strides: Box) -> jax.Array:
 
     That is how it lies anyway. But a copy has five axes at most, so in 3-D all the phases move to the last.
     """
-    cells = [n // stride for n, stride in zip(x.shape[1:], strides)]
-    x = x.reshape(len(x), *itertools.chain(*zip(cells, strides)), -1)
-    x = x.transpose(0, 1, 3, 5, 2, 4, 6, 7) if len(strides) == 3 else x
-    return x.reshape(len(x), cells[0], *strides[: _has_phase_axis(strides)], *cells[1:], -1)
+    if len(strides) == 3:
+        return phases_last(x, strides)
+    first, *rest = (n // stride for n, stride in zip(x.shape[1:], strides))
+    return x.reshape(len(x), first, *strides[: _has_phase_axis(strides)], *rest, -1)
 
 
 def as_output(array: jax.Array, cover: Cover) -> jax.Array:

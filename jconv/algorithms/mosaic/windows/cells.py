@@ -1,10 +1,12 @@
 """A strided layer of few channels, such as a 7x7 stem, as one of stride 1 whose inputs are whole strides.
 
-Its own channels would fill a fraction of each copy and each product. The functions leave any other layer as it is.
+Its own channels would fill a fraction of each copy and each product. `layer`, `of_input` and `of_filter` leave
+any other layer as it is.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +16,10 @@ from jconv.algorithms.mosaic import launch
 from jconv.algorithms.portable.common import cdiv
 from jconv.spec import ConvSpec
 
-_ALIGNMENT = launch.STRIDE_BYTES // 2  # In channels.
-
-
-def has_few_channels(spec: ConvSpec) -> bool:
-    return spec.groups == 1 and spec.in_channels < _ALIGNMENT and not spec.is_integer
-
 
 def _is_folded(spec: ConvSpec) -> bool:
     is_solid = max(spec.dilation) == 1 and all(taps >= stride for taps, stride in zip(spec.taps, spec.stride))
-    return has_few_channels(spec) and is_solid and max(spec.stride) > 1
+    return launch.has_few_channels(spec) and is_solid and max(spec.stride) > 1
 
 
 def has_zero_taps(spec: ConvSpec) -> bool:
@@ -35,7 +31,7 @@ def layer(spec: ConvSpec) -> ConvSpec:
     if not _is_folded(spec):
         return spec
     taps, phases, ones = tuple(map(cdiv, spec.taps, spec.stride)), math.prod(spec.stride), (1,) * spec.rank
-    size, unit = tuple(n + k - 1 for n, k in zip(spec.out_size, taps)), math.lcm(phases, _ALIGNMENT)
+    size, unit = tuple(n + k - 1 for n, k in zip(spec.out_size, taps)), math.lcm(phases, launch.STRIDE_HALVES)
     plain = dict(stride=ones, padding=((0, 0),) * spec.rank, flip=False)
     return spec.replace(size=size, taps=taps, in_channels=cdiv(phases * spec.in_channels, unit) * unit, **plain)
 
@@ -61,6 +57,11 @@ def _folded(spec: ConvSpec, array: jax.Array, cells: tuple[int, ...], lows: list
     axes = zip(lows, cells, spec.stride, array.shape[1:])
     edges = [(low, count * stride - low - had, 0) for low, count, stride, had in axes]
     array = lax.pad(array, jnp.zeros((), array.dtype), [(0, 0, 0), *edges, (0, channels - spec.in_channels, 0)])
-    array = array.reshape(len(array), *itertools.chain(*zip(cells, spec.stride)), channels)
-    last = array.ndim - 1
+    return phases_last(array, spec.stride)
+
+
+def phases_last(array: jax.Array, strides: Sequence[int]) -> jax.Array:
+    """As (batch, *cells, phases and channels), from whole strides with channels last."""
+    cells, last = [n // stride for n, stride in zip(array.shape[1:], strides)], 2 * len(strides) + 1
+    array = array.reshape(len(array), *itertools.chain(*zip(cells, strides)), -1)
     return array.transpose(0, *range(1, last, 2), *range(2, last, 2), last).reshape(len(array), *cells, -1)

@@ -8,7 +8,7 @@ import dataclasses
 import math
 
 from jconv.algorithms.mosaic.arch import Arch
-from jconv.algorithms.mosaic.launch import THREADS
+from jconv.algorithms.mosaic.launch import THREADS, has_few_channels
 from jconv.algorithms.mosaic.pointwise.cost import PRODUCTS_PER_CYCLE, slowest
 from jconv.algorithms.mosaic.pointwise.tiling import CONSUMERS, PANEL, ROWS
 from jconv.algorithms.mosaic.windows import cells
@@ -104,7 +104,7 @@ def library_us(spec: ConvSpec, pass_name: Pass, arch: Arch) -> float:
     x, y = (spec.compute_dtype.itemsize * math.prod(shape) for shape in (spec.x_shape, spec.y_shape))
     seen = 1 if pass_name == "input_grad" else math.prod(min(k / s, 1) for k, s in zip(spec.taps, spec.stride))
     products = spec.multiply_adds / (PRODUCTS_PER_CYCLE * arch.cores * arch.cycles_per_us)
-    is_thin = cells.has_few_channels(spec) and pass_name != "input_grad"
+    is_thin = has_few_channels(spec) and pass_name != "input_grad"
     products *= _LIBRARY_THIN[spec.compute_dtype.name] / spec.in_channels if is_thin else 1
     us = max(_LIBRARY_PRODUCT[pass_name] * products, _LIBRARY_MOVED * (seen * x + y) / arch.bytes_per_us)
     has_a_kernel = spec.groups == 1 or (spec.in_channels == spec.out_channels and spec.multiplier in _LIBRARY_GROUPS)

@@ -23,7 +23,7 @@ from jconv.algorithms.mosaic.windows import cells
 from jconv.algorithms.portable.common import cdiv
 from jconv.quantized_work import QuantizedWork
 from jconv.spec import ConvSpec
-from jconv.work import BESIDE_X, PROLOGUE, Work
+from jconv.work import BEFORE, Work
 
 _ROWS_OF_A_SWIZZLE = 8
 _LEAST_SWIZZLE = 32  # In bytes.
@@ -35,8 +35,7 @@ def of_product(work: Work) -> Work:
     """The product kernel's share: all but the filter gradient, and the steps on its left operand."""
     without = lambda names, *dropped: tuple(name for name in names if name not in dropped)
     if "y" in work.results:
-        operands = without(work.operands, *PROLOGUE, *BESIDE_X, "excitation")
-        return work.replace(operands=operands, input_activation=None)
+        return work.replace(operands=without(work.operands, *BEFORE), input_activation=None)
     operands = without(work.operands, "gate", "y", "dsum", "dsquares")
     return work.replace(operands=operands, results=without(work.results, "dw", "dbias"), activation=None)
 
