@@ -87,6 +87,14 @@ def _with_gelu(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     return jconv.fused_conv(x, w, w[0, 0, 0].astype("float32"), activation="gelu", **keywords)
 
 
+def _with_its_squeeze(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
+    def block(x: jax.Array, w: jax.Array) -> jax.Array:
+        h = jax.nn.silu(jconv.conv(x, w, **keywords) * w[0, 0, 0].astype("float32"))
+        return h * h.mean((1, 2), keepdims=True)
+
+    return jconv.accelerate(block)(x, w)
+
+
 def _quantized(x: jax.Array, w: jax.Array, **keywords: Any) -> jax.Array:
     vector = w[0, 0, 0].astype("float32")
     operands = jconv.Quantized(x, 1.0, -128), jconv.Quantized(w, vector), 2 * vector
@@ -144,6 +152,7 @@ SAMPLES = {
         Sample("both gradients", _grads(jconv.conv, 0, 1), (2, 16, 28, 28, 64), (3, 3, 3), kernels=2),
         Sample("fused, with its gradients", _grads(_fused, 0, 1), (32, 28, 28, 192), (3, 3), kernels=2),
         Sample("quantized", _quantized, (128, 28, 28, 192), (3, 3), "int8"),
+        Sample("with its squeeze", _with_its_squeeze, (126, 28, 28, 240), (5, 5)),
         Sample("plain loads on any card", jconv.conv, (128, 28, 28, 58), (3, 3), "bfloat16"),
     ],
     "pallas_banded": [

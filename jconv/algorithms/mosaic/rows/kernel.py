@@ -87,8 +87,8 @@ class Block:
                 carry = _loop(steps, functools.partial(one_step, repeat, steps, multiply), carry)
             if not task.pools:
                 return carry.sums, carry.ahead
-            images = tiling.config.images
-            self.share(shares, pl.ds(repeat * images, images))[...] = carry.sums[0, 0]
+            first = repeat * self.layout.images if tiling.config.repeats > 1 else 0  # Mosaic takes no NumPy offset.
+            self.share(shares, pl.ds(first, self.layout.images))[...] = carry.sums[0, 0]
             return sums, carry.ahead
 
         sums = zeros(np.ndindex(task.sum_rows, task.spec.multiplier), jnp.float32)
