@@ -25,6 +25,7 @@ from benchmarks import models, timing
 from jconv import compat
 from jconv.ir.program import Program
 from jconv.planning import candidates, planner
+from jconv.primitives import spec_of
 from jconv.primitives.requests import requests
 from jconv.reports import sites
 
@@ -91,7 +92,7 @@ def main(_: Sequence[str]) -> int:
                 pair = [pool.submit(lowered(eqn, mode).compile) for mode in ("heuristic", "cached")]
             before, after = times_us(eqn, [future.result() for future in pair])
             op = eqn.primitive.name.removeprefix("jconv_")
-            say(f"| {eqn.params['spec'].brief} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
+            say(f"| {spec_of(eqn.params).brief} | {op} | {before:.1f} | {after:.1f} | {before / after:.2f}× |")
             slower += after > before * (1 + NOISE)
     say(f"\n{slower} of {len(eqns)} got slower by more than {NOISE:.0%}.")
     return min(slower, 1)

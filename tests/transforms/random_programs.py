@@ -376,7 +376,8 @@ class Program:
             if "a norm within images" in names:
                 patch(norm, why_no_kernel_for=lambda *_: None)
             if names & {"a residual join", "an MLP", "squeeze and excitation"}:
-                takes = lambda work, options: is_pointwise(work.spec) or takes_steps(work, options)
+                is_wanted = lambda work: is_pointwise(work.spec) or "pooled" in work.results
+                takes = lambda work, options: is_wanted(work) or takes_steps(work, options)
                 patch(layer, may_take_steps=lambda *_: True, takes_steps=takes)
             if "a concatenation" in names:
                 patch(concatenation, _LEAST_BYTES=1, _CHANNELS=N)

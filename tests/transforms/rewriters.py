@@ -57,6 +57,7 @@ def _with_derivatives(f, count):
             return {"value": y, "gradient": pull_back(cotangent)}
 
         results, moved = jax.jvp(first, args[:count], direction[:count])
+        results["value alone"] = f(*args[:count])  # Some patterns take another form where nothing is differentiated.
         return results | {"tangent": moved["value"], "second derivative": moved["gradient"]}
 
     def named(*args):
@@ -98,6 +99,6 @@ def _errors(want, baseline, got, eps, name):
     """The largest errors of `got` and of `baseline`, where the latter is finite. It counts as rounded at least once."""
     known = np.isfinite(want) & np.isfinite(baseline)
     largest = lambda array: np.nan_to_num(np.abs(array), nan=np.inf, posinf=np.inf).max(initial=0)
-    hides_a_nan = name == "value" and np.isfinite(got[np.isnan(want) & np.isnan(baseline)]).any()
+    hides_a_nan = name.startswith("value") and np.isfinite(got[np.isnan(want) & np.isnan(baseline)]).any()
     want, baseline, got = want[known], baseline[known], got[known]
     return np.inf if hides_a_nan else largest(got - want), largest(baseline - want) + eps * largest(want)
