@@ -93,8 +93,8 @@ class Squeezing(Work):
         return z.sum(self.spec.layout.y[2:], keepdims=True)
 
     def _forward(self, arrays: Arrays, convolve: Callable[[Arrays], Arrays]) -> Arrays:
-        if self.layer.steps[-1] == "conv":  # With no casts in between, so that the fusion pass knows it again.
-            y = convolve({"x": self.prologue(arrays), "w": arrays["w"]})["y"].astype(self.spec.compute_dtype)
-        else:
+        if self.activation or {"bias", "gain", "residual"} & {*self.operands}:
             y = super()._forward(arrays, convolve)["y"]
+        else:  # With no casts in between, so that the fusion pass knows it again.
+            y = convolve({"x": self.prologue(arrays), "w": arrays["w"]})["y"].astype(self.spec.compute_dtype)
         return {"y": y, "pooled": self.pooled(y, arrays)}

@@ -1,7 +1,8 @@
-"""Tells a lowering rule which other equations its program has.
+"""The planned primitives' rule for removing dead code. By what it keeps, lowering knows which equations are coming.
 
-JAX lowers one equation at a time, and shows a rule no other. But between tracing a program and lowering it, JAX removes
-dead code, and then asks about each. What is noted here is a hint: it may lack equations, or hold some too many.
+JAX lowers one equation at a time, and shows a rule no other. But between tracing a program and lowering it, JAX asks
+whether each is dead. What is noted then is a hint. It has the branches for other platforms too, and lacks what JAX
+does not ask about: a `while` loop's body, a body that it has pruned before, and a program with symbolic shapes.
 """
 
 import functools

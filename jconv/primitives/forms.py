@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jconv.planning.plans import Kernel
 
 Form = tuple[str, Sequence[tuple[Sequence[int], str]]]
 """A module, and the shape and the dtype of each of its results."""
+
+_SETTINGS = re.compile("pallas|mosaic|jax_enable_x64|jax_hlo_source_file|jax_.*_in_locations", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +71,8 @@ def _settings() -> tuple[tuple[str, Any], ...]:
     """Those that can change what a kernel is lowered to."""
     # Importing it defines Mosaic's settings, and tells XLA where the kernels' runtime is.
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-    named, words = {**os.environ, **jax.config.values}, ("pallas", "mosaic", "jax_enable_x64")
-    return tuple(sorted(item for item in named.items() if any(word in item[0].lower() for word in words)))
+    named = {**os.environ, **jax.config.values}
+    return tuple(sorted(item for item in named.items() if _SETTINGS.search(item[0])))
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def takes_steps(work: Work, options: Options) -> bool:
     XLA has good forms of its own for the work around a dense layer, so that is left as it is unless a kernel wants it.
     But moments mean training, where a prologue is worth recomputing on any card, and the gradients may have a kernel.
     """
-    if "pooled" in work.results:  # Or the layer's other steps would leave its kernel too.
+    if "pooled" in work.results:  # A plan in parts would give XLA the layer's other steps too.
         return candidates.has_a_kernel(request := _as_traced(work, options)) and candidates.guess(request).is_whole
     if not work.spec.is_dense and not work.spec.is_integer:
         return DENSE_ONLY.isdisjoint([*work.operands, *work.results])

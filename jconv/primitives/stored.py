@@ -71,9 +71,9 @@ def run(
 
 
 def _missing(coming: Iterator[tuple[Kernel, Sequence[Any]]], for_export: bool) -> Iterator[Order]:
-    seen: set[Order | None] = {None}
-    for kernel, operands in coming:
-        if (order := Order.of(kernel, operands, for_export)) not in seen and order and not store.has(order):
+    seen = set[Order]()
+    for order in filter(None, (Order.of(kernel, operands, for_export) for kernel, operands in coming)):
+        if order not in seen and not store.has(order):
             yield order
         seen.add(order)
 

@@ -48,7 +48,7 @@ class WorkersTest(parameterized.TestCase):
         self.x = np.ones((2, 6, 128), "float32")
         self.enter_context(mock.patch.object(store, "folder", return_value=None))
         self.enter_context(mock.patch.object(loky, "cpu_count", return_value=3))
-        self.enter_context(mock.patch.multiple(workers, _MOST=2, _LEAST=2))
+        self.enter_context(mock.patch.multiple(workers, _LEAST=2, _LEAST_JOBS=2))
         self.lower = self.enter_context(
             mock.patch.object(forms.Order, "lower", autospec=True, side_effect=forms.Order.lower)
         )
@@ -61,6 +61,9 @@ class WorkersTest(parameterized.TestCase):
 
     @pytest.mark.every_jax
     def test_workers_give_the_text_that_one_process_does(self):
+        name = "jax_hlo_source_file_canonicalization_regex"
+        self.addCleanup(jax.config.update, name, getattr(jax.config, name))
+        jax.config.update(name, ".*/")
         with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
             by_workers = self.lowered()
             with mock.patch.object(loky, "cpu_count", return_value=2):
@@ -80,7 +83,7 @@ class WorkersTest(parameterized.TestCase):
         self.assertEqual((text.count("@mosaic_gpu"), count, warn.called), (3, 3, warns))
 
     def test_none_is_started_for_few_kernels_or_stored_ones(self):
-        for patch in mock.patch.object(workers, "_MOST", 4), mock.patch.object(store, "has", return_value=True):
+        for patch in mock.patch.object(workers, "_LEAST_JOBS", 4), mock.patch.object(store, "has", return_value=True):
             with patch, mock.patch.object(loky, "ProcessPoolExecutor") as pool:
                 self.assertEqual(self.lowered()[1], 3)
             pool.assert_not_called()

@@ -30,6 +30,10 @@ def without_a_norm(a):
     return gated(conv(a["x"], a["w"]))
 
 
+def after_a_folded_norm(a):
+    return gated(jax.nn.hard_swish(conv(a["x"], a["w"]) + a["b"]))
+
+
 def halves(batch=2):
     return {name: array.astype("float16") if array.ndim > 1 else array for name, array in operands(batch).items()}
 
@@ -40,7 +44,7 @@ class SqueezeTest(FusionTestCase):
         self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
         self.enterContext(mock.patch.object(plans, "_steps_us", return_value=np.inf))  # These layers are tiny.
 
-    @parameterized.parameters(after_a_norm, without_a_norm)
+    @parameterized.parameters(after_a_norm, after_a_folded_norm, without_a_norm)
     def test_values_and_gradients(self, f):
         self.assert_fuses(f, halves(), into="conv squeeze", rtol=2e-3)
         self.assertLess(relative_error(jax.jit(jconv.accelerate(f))(halves()), f(halves())), 1e-3)

@@ -20,6 +20,7 @@ from jconv.primitives.requests import why_no_kernel_for
 from jconv.squeezes import Squeeze
 from jconv.transforms.fusion import affine, card, dense, epilogue, steps
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
+from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
@@ -48,6 +49,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return None
     x = graph.before_widening(run[0].source)
     dtype, maker = graph.dtypes.stored(x), dense.maker(graph, steps.before_views(graph, x))
+    if not any(step.kind == "scale" for step in run) and not _is_depthwise(graph, maker):
+        return None  # A bias alone is a folded norm, and only a depthwise layer's kernel would gain by it here.
     if dtype.itemsize != 2 or (maker and maker.name not in OPAQUE):
         return "its norm's input is no half array in memory"
     for why in filter(None, [affine.why_not(graph, run), *(steps.why_not_in_kernel(graph, s, dtype) for s in run)]):
@@ -78,6 +81,11 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     ops = [op, cast] if owns_cast else [op]
     kind = Fused if gate else functools.partial(FusedSqueeze, run=run, channels=Channels.of(shape, axis))
     return Rewrite(kind(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
+
+
+def _is_depthwise(graph: Graph, op: Op | None) -> bool:
+    layer = Layer.of(op, graph) if op and op.name in CONVOLUTIONS else None
+    return isinstance(layer, Layer) and not layer.work.spec.is_dense
 
 
 SQUEEZE = Pattern("gate", ("reduce_sum",), _match)

@@ -88,13 +88,13 @@ def whole_first(op: Op) -> list[Value]:
 
 
 def norm_and_activation(graph: Graph, h: Value, axes: Iterable[int]) -> tuple[int, list[Step]]:
-    """The first of `axes` along which shifts, scales and an activation give `h`, and those steps. Or no steps."""
+    """The first of `axes` along which shifts or scales and an activation give `h`, and those steps. Or no steps."""
     for axis in axes:
         channels = Channels.of(h.aval.shape, axis)
         for last in [step for step in into(graph, h, channels) if step.kind == "activation"]:
             earlier = before(graph, last.ops, last.source, channels)
             run = [*itertools.takewhile(lambda step: step.is_affine or step.kind == "cast", earlier)][::-1]
-            if any(step.kind == "scale" for step in run):
+            if any(step.is_affine for step in run):
                 return axis, [*run, last]
     return 0, []
 
