@@ -111,10 +111,8 @@ class WorkersTest(parameterized.TestCase):
 
     @pytest.mark.every_jax
     def test_they_are_foreseen_inside_calls_and_on_shards(self):
-        f = jax.grad(
-            lambda x: jax.lax.scan(lambda x, _: (jax.jit(jax.checkpoint(layers))(x), None), x, length=2)[0].sum()
-        )
-        self.assert_foreseen(f, self.x)
+        loop = lambda x: jax.lax.scan(lambda x, _: (jax.checkpoint(layers)(x), None), x, length=2)[0]
+        self.assert_foreseen(jax.grad(lambda x: loop(x).sum()), self.x)
         with under_a_mesh(jax.sharding.AxisType.Auto):
             self.assert_foreseen(layers, jax.device_put(self.x, jax.P("data")))
 
