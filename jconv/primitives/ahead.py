@@ -5,6 +5,7 @@ XLA compiles a program's kernels one after another, but for those that Mosaic ha
 
 import concurrent.futures
 import functools
+import os
 import threading
 import time
 from typing import Any
@@ -14,9 +15,10 @@ import loky
 import numpy as np
 from jax.extend import backend
 
-_COMPILERS = concurrent.futures.ThreadPoolExecutor(min(loky.cpu_count(), 16), "jconv_compiler")
+# They give way to lowering and to XLA, which needs their kernels last. On Linux each thread has a niceness of its own.
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(min(loky.cpu_count(), 16), "jconv_compiler", lambda: os.nice(10))
 _COMPILATION = "/jax/core/compile/backend_compile_duration"  # JAX reports its start as a scalar.
-_LOADING_S = 2.0  # A program that takes longer is hardly coming from JAX's cache.
+_LOADING_S = 5.0  # A program that takes longer is hardly coming from JAX's cache.
 
 
 class _Next(threading.local):

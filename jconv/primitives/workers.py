@@ -13,7 +13,7 @@ from jconv import errors, store
 
 Job = TypeVar("Job", bound=Hashable)
 
-_MOST = 8  # More would only wait for the thread that plans their jobs.
+_MOST = 12  # More would only wait for the thread that plans their jobs.
 _LEAST = 3  # With fewer spare cores, the compiler would lose what they gain.
 _LEAST_JOBS = 8  # A worker takes as long to start as over three.
 _ORPHANED_S = 60  # One that is idle for so long has lost its parent.

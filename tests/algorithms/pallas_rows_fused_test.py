@@ -145,7 +145,7 @@ class ResultsTest(ConvTestCase):
         self.assertEqual(self.taken, [True])
         (want,) = jax.jit(lambda arrays: unfused(case, arrays, **steps))(arrays)
         np.testing.assert_array_equal(np.isnan(y), np.isnan(want))
-        self.assert_close(np.nan_to_num(y), np.nan_to_num(want), f"y of {case}", RTOL[case.dtype])
+        self.assert_close(np.nan_to_num(np.float32(y)), np.nan_to_num(want), f"y of {case}", RTOL[case.dtype])
         terms, pooled = (np.moveaxis(np.float32(a), 1 if case.layout else -1, -1) for a in (y, pooled))
         if activation:
             centre, scale, bias = squeeze.values()

@@ -12,7 +12,6 @@ import jconv
 import precision
 from benchmarks import models
 from jconv.planning import plans
-from tests import cases
 from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, under_a_mesh
 from tests.transforms.programs import normal, relative_error
 
@@ -41,7 +40,7 @@ def halves(batch=2):
 class SqueezeTest(FusionTestCase):
     def setUp(self):
         super().setUp()
-        self.enterContext(jconv.options(target=None if cases.ON_GPU else "sm_90"))
+        self.enterContext(jconv.options(target="sm_90"))
         self.enterContext(mock.patch.object(plans, "_steps_us", return_value=np.inf))  # These layers are tiny.
 
     @parameterized.parameters(after_a_norm, after_a_folded_norm, without_a_norm)
