@@ -112,6 +112,14 @@ class GatesTest(parameterized.TestCase):
         self.assertRegex(next(miss.reason for miss in misses if miss.pattern == "gate"), reason)
         self.assertEqual(passes(jconv.accelerate(f), operands()), 0)
 
+    def test_a_bias_of_one_number_does_not_hide_the_channels(self):
+        def f(a):
+            h = jax.nn.silu(a["x"].astype(jnp.promote_types(a["x"].dtype, "float32")) * a["s"] + 0.5)
+            return h * h.mean((1, 2), keepdims=True)
+
+        self.assertEqual(passes(jconv.accelerate(f), operands()), 2)
+        self.assert_right(lambda f: f, f, operands())
+
     def test_an_image_without_rows(self):
         gradient = jax.grad(lambda a: jconv.accelerate(block)(a).sum())(operands((2, 0, 6, C)))
         np.testing.assert_array_equal(gradient["s"], 0)

@@ -88,15 +88,16 @@ def whole_first(op: Op) -> list[Value]:
 
 
 def norm_and_activation(graph: Graph, h: Value, axes: Iterable[int]) -> tuple[int, list[Step]]:
-    """The first of `axes` along which shifts or scales and an activation give `h`, and those steps. Or no steps."""
+    """The one of `axes` along which most shifts and scales and an activation give `h`, and those steps. Or none."""
+    found: list[tuple[int, list[Step]]] = [(0, [])]
     for axis in axes:
         channels = Channels.of(h.aval.shape, axis)
         for last in [step for step in into(graph, h, channels) if step.kind == "activation"]:
             earlier = before(graph, last.ops, last.source, channels)
             run = [*itertools.takewhile(lambda step: step.is_affine or step.kind == "cast", earlier)][::-1]
             if any(step.is_affine for step in run):
-                return axis, [*run, last]
-    return 0, []
+                found.append((axis, [*run, last]))
+    return max(found, key=lambda pair: len(pair[1]))
 
 
 def before_views(graph: Graph, value: Value) -> Value:
