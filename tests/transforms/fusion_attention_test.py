@@ -225,7 +225,7 @@ class KernelTest(_TestCase):
 
     def setUp(self):
         super().setUp()
-        if not _HAS_CUDNN:
+        if not _HAS_CUDNN:  # JAX asks for cuDNN's version as it traces, and has no public way to be told one.
             self.jax_cudnn = sys.modules["jax._src.cudnn.fused_attention_stablehlo"]
             self.enterContext(mock.patch.object(self.jax_cudnn, "check_cudnn_version", lambda: 91400))
             self.enterContext(
