@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
 
     scale: float
     applied: int  # The steps that were not skipped.
-    streak: int  # Those since the scale last changed.
+    streak: int  # Those since the scale last changed. Under `autocast`, below zero it counts skipped ones.
 
 
 class Monitor(keras.callbacks.Callback):
@@ -95,10 +95,12 @@ class Monitor(keras.callbacks.Callback):
         return self.health
 
     def _read(self) -> None:
-        """Keras does not count skipped steps, but each halves the scale."""
+        """Without `autocast`, nothing counts skipped steps, but each halves the scale."""
         before, now = self._reading, _read_optimizer(self._model)
         if before is not None and now is not None:
-            if now.applied != before.applied:  # The last of them may have been skipped. How many more is not known.
+            if now.streak < 0:
+                self._skipped = min(-now.streak, self._step)  # Not those of an earlier `fit`.
+            elif now.applied != before.applied:  # The last of them may have been skipped. How many more is not known.
                 self._skipped = int(now.streak == 0 and now.scale <= before.scale)
             elif now.scale:
                 self._skipped += round(math.log2(before.scale / now.scale))

@@ -1,10 +1,14 @@
-"""Loss scaling by Keras's own `LossScaleOptimizer`, and a check that the training step takes its part in that."""
+"""Loss scaling by Keras's own `LossScaleOptimizer`, and a check that the training step takes its part in that.
+
+What is added to the wrapper is added to the instance, so its class, its config and its variables stay Keras's own.
+"""
 
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import keras
 from keras.optimizers import LossScaleOptimizer
 
@@ -12,17 +16,23 @@ from jconv import errors
 
 _OURS: weakref.WeakSet[Any] = weakref.WeakSet()
 _WATCHED = ("scale_loss", "stateless_apply", "apply")
+_FLOOR, _LONG_RUN = 2.0**-24, 8  # As in `LossScale`.
 
 
 def wrap_optimizer(model: Any) -> None:
     optimizer = getattr(model, "optimizer", None)
-    if not isinstance(optimizer, keras.Optimizer) or isinstance(optimizer, LossScaleOptimizer):
+    if not isinstance(optimizer, keras.Optimizer):
         return
-    wrapper = LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
-    if optimizer.built:
-        wrapper.build(model.trainable_variables)
-    _OURS.add(wrapper)
-    _set_optimizer(model, wrapper)
+    if not isinstance(wrapper := optimizer, LossScaleOptimizer):
+        wrapper = LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
+        if optimizer.built:
+            wrapper.build(model.trainable_variables)
+        _OURS.add(wrapper)
+        _set_optimizer(model, wrapper)
+    elif wrapper.built and _has_collapsed(wrapper.step_counter.numpy(), wrapper.dynamic_scale.numpy()):
+        wrapper.step_counter.assign(0)
+        wrapper.dynamic_scale.assign(wrapper.initial_scale)
+    _adopt(wrapper)
 
 
 def unwrap_optimizer(model: Any) -> None:
@@ -37,32 +47,64 @@ def _set_optimizer(model: Any, optimizer: Any) -> None:
         model._compile_config.config["optimizer"] = optimizer
 
 
+def _adopt(wrapper: Any) -> None:
+    if "stateless_apply" not in vars(wrapper):
+        vars(wrapper)["stateless_apply"] = functools.partial(_stateless_apply, wrapper)
+
+
+def _has_collapsed(count: Any, scale: Any) -> Any:
+    return (count <= -_LONG_RUN) | (scale <= _FLOOR)
+
+
+def _stateless_apply(wrapper: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+    """Keras's, with a floor under the scale, and a quick way back up from a long run of skipped steps.
+
+    A further variable would not load in plain Keras. So its count of finite steps also counts skipped ones, below zero.
+    """
+    own = functools.partial(type(wrapper).stateless_apply, wrapper)
+    if not wrapper.built:
+        return own(optimizer_variables, grads, trainable_variables)  # It has an error for this.
+    ids, values = list(map(id, wrapper.variables)), list(optimizer_variables)
+    i, j = ids.index(id(wrapper.step_counter)), ids.index(id(wrapper.dynamic_scale))
+    floor = min(_FLOOR, wrapper.initial_scale)
+    count, scale = keras.ops.convert_to_tensor(values[i]), keras.ops.maximum(values[j], floor)
+    values[i], values[j] = jnp.maximum(count, 0), scale
+    weights, new = own(values, grads, trainable_variables)
+    climbs = (_has_collapsed(count, scale) | (new[j] > scale)) & (new[j] < wrapper.initial_scale)
+    streak = jnp.where(climbs, wrapper.dynamic_growth_steps - 1, new[i])  # At that count, a finite step doubles it.
+    new[i], new[j] = jnp.where(new[j] < scale, jnp.minimum(count, 0) - 1, streak), jnp.maximum(new[j], floor)
+    return weights, new
+
+
 def checked_train_step(model: Any) -> Callable[..., Any]:
     """The model's step, any part of which may be the user's. The wrapper divides the gradients by its scale, whether
     or not the loss was multiplied."""
     owner = f"{type(model).__name__}.train_step"
     used: set[str] = set()  # In any step so far: a part that is jitted runs only once.
 
-    def watching(optimizer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    def watching(method: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         used.add(name)
         if "scale_loss" not in used:
             raise ValueError(
                 f"{owner} does not scale its loss, so its gradients would be far too small. Call "
                 "self.optimizer.scale_loss(loss) under a StatelessScope of the optimiser's variables, or use bfloat16"
             )
-        return getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+        return method(*args, **kwargs)
 
     def train_step(*args: Any, **kwargs: Any) -> Any:
         optimizer = model.optimizer
-        watched = _WATCHED if isinstance(optimizer, LossScaleOptimizer) else ()
-        for name in watched:
-            vars(optimizer)[name] = functools.partial(watching, optimizer, name)
+        wrappers = [each for each in vars(model).values() if isinstance(each, LossScaleOptimizer)]
+        for wrapper in wrappers:
+            _adopt(wrapper)
+        watched = {name: getattr(optimizer, name) for name in _WATCHED if optimizer in wrappers}
+        for name, method in watched.items():
+            vars(optimizer)[name] = functools.partial(watching, method, name)
         try:
             result = type(model).train_step(model, *args, **kwargs)
         finally:
-            for name in watched:
-                del vars(optimizer)[name]
-        if watched and not used and sum(isinstance(each, LossScaleOptimizer) for each in vars(model).values()) == 1:
+            for name, method in watched.items():
+                vars(optimizer)[name] = method
+        if watched and not used and len(wrappers) == 1:
             errors.warn(
                 f"{owner} does not use self.optimizer, so nothing scales its loss, and small gradients vanish in "
                 "float16; wrap its own optimisers in keras.optimizers.LossScaleOptimizer, or use bfloat16"

@@ -1,0 +1,86 @@
+"""The `LossScaleOptimizer` of a model under `precision.keras.autocast`."""
+
+import warnings
+
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import precision
+from tests.precision import keras_models
+from tests.precision.keras_models import QUIET, Case, changes, dense, keras
+
+ROWS, Y = keras_models.ROWS / 2, keras_models.Y / 2  # The first scale does not overflow on these.
+
+
+def compiled(wrap=precision.keras.autocast, model=None, optimizer=None, loss="mse"):
+    model = model or dense()
+    model.compile(optimizer or keras.optimizers.SGD(0.1), loss)
+    return wrap(model)
+
+
+def plain(**keywords):
+    return compiled(lambda model: model, **keywords)
+
+
+def fit(model, steps, x=ROWS, y=Y, **keywords):
+    model.fit(np.tile(x[:8], (steps, 1)), np.tile(y[:8], (steps, 1)), shuffle=False, **QUIET, **keywords)
+
+
+def step(model, x=ROWS):
+    return changes(model, lambda: fit(model, 1, x))
+
+
+class RecoveryTest(Case):
+    def assert_trains(self, model):
+        model.set_weights(dense().get_weights())
+        self.assert_moves_alike(step(model), step(plain()))
+
+    @parameterized.parameters((20, 2**-5), (200, 2**-24))
+    def test_the_scale_has_a_floor_and_climbs_back(self, skipped, lowest):
+        fit(model := compiled(), skipped, np.nan * ROWS)
+        self.assertEqual(model.optimizer.dynamic_scale.numpy(), lowest)
+        fit(model, 45)
+        self.assertEqual(model.optimizer.dynamic_scale.numpy(), 2**15)
+        self.assert_trains(model)
+
+    @parameterized.parameters(0.0, 3e-11)
+    def test_a_scale_that_was_restored_collapsed_climbs_back(self, scale):
+        fit(model := compiled(), 1)
+        model.optimizer.dynamic_scale.assign(scale)
+        fit(model, 45)
+        self.assertEqual(model.optimizer.dynamic_scale.numpy(), 2**15)
+        self.assertTrue(np.isfinite(model.get_weights()[0]).all())
+
+    def test_a_scale_that_must_be_low_stays_there(self):
+        fit(model := compiled(optimizer=keras.optimizers.SGD(0.0)), 60, y=1e7 * Y)
+        scale, applied = model.optimizer.dynamic_scale.numpy(), model.optimizer.iterations.numpy()
+        self.assertLess(scale, 1)
+        self.assertEqual(60 - applied, 15 - np.log2(scale) + 1)  # One more, in trying to climb.
+        self.assertEqual(precision.keras.autocast(model).optimizer.dynamic_scale.numpy(), scale)
+
+    def test_the_remedy_for_a_stall_works_at_once(self):
+        x, rate = 1e6 * ROWS, 1e-13
+        model = compiled(optimizer=keras.optimizers.SGD(rate))
+        with (
+            self.assertRaisesRegex(precision.StalledError, "^50 steps in a row"),
+            warnings.catch_warnings(action="ignore", category=precision.HeadroomWarning),
+        ):
+            fit(model, 60, x, callbacks=[precision.keras.Monitor(x, Y)])
+        precision.keras.autocast(model, precision.Policy(keep=["head"]))
+        self.assertEqual(model.optimizer.dynamic_scale.numpy(), 2**15)
+        self.assert_moves_alike(step(model, x), step(plain(optimizer=keras.optimizers.SGD(rate)), x))
+
+    def test_an_earlier_stall_does_not_stop_the_next_fit(self):
+        fit(model := compiled(), 10, np.nan * ROWS)
+        fit(model, 4, callbacks=[precision.keras.Monitor(ROWS, Y, patience=3)])
+        self.assertEqual(model.optimizer.iterations.numpy(), 4)
+
+    def test_a_model_saved_in_a_stall_loads_in_plain_keras(self):
+        model, path = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), self.folder() / "model.keras"
+        fit(compiled(model=model), 10, np.nan * ROWS)
+        model.save(path)
+        self.assert_trains(keras.saving.load_model(path))
+
+
+if __name__ == "__main__":
+    absltest.main()
