@@ -50,6 +50,7 @@ def _set_optimizer(model: Any, optimizer: Any) -> None:
 def _adopt(wrapper: Any) -> None:
     if "stateless_apply" not in vars(wrapper):
         vars(wrapper)["stateless_apply"] = functools.partial(_stateless_apply, wrapper)
+        vars(wrapper)["exclude_from_weight_decay"] = wrapper.inner_optimizer.exclude_from_weight_decay
 
 
 def _has_collapsed(count: Any, scale: Any) -> Any:

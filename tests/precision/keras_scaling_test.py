@@ -82,5 +82,17 @@ class RecoveryTest(Case):
         self.assert_trains(keras.saving.load_model(path))
 
 
+class SettingsTest(Case):
+    def test_exclusions_from_weight_decay_reach_the_inner_optimiser(self):
+        def moves(make):
+            model = make(optimizer=keras.optimizers.SGD(0.1, weight_decay=1.0), loss=lambda y, p: 0 * p)
+            model.optimizer.exclude_from_weight_decay(var_names=["bias"])
+            model.layers[0].bias.assign(np.ones(2))
+            return step(model)
+
+        for got, want in zip(moves(compiled), moves(plain), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
 if __name__ == "__main__":
     absltest.main()
