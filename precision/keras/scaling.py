@@ -15,7 +15,6 @@ from keras.optimizers import LossScaleOptimizer
 from jconv import errors
 
 _OURS: weakref.WeakSet[Any] = weakref.WeakSet()
-_WATCHED = ("scale_loss", "stateless_apply", "apply")
 _FLOOR, _LONG_RUN = 2.0**-24, 8  # As in `LossScale`.
 
 
@@ -48,9 +47,30 @@ def _set_optimizer(model: Any, optimizer: Any) -> None:
 
 
 def _adopt(wrapper: Any) -> None:
-    if "stateless_apply" not in vars(wrapper):
-        vars(wrapper)["stateless_apply"] = functools.partial(_stateless_apply, wrapper)
+    if "exclude_from_weight_decay" not in vars(wrapper):
+        vars(wrapper).update(_watched(wrapper, "the training loop", set()))
         vars(wrapper)["exclude_from_weight_decay"] = wrapper.inner_optimizer.exclude_from_weight_decay
+
+
+def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[..., Any]]:
+    """The wrapper's methods, for `owner`. It divides the gradients by its scale, whether or not the loss was
+    multiplied. `used` holds the names that were called in any step so far: a part that is jitted runs only once."""
+    methods = {
+        "scale_loss": type(wrapper).scale_loss,
+        "stateless_apply": _stateless_apply,
+        "apply": type(wrapper).apply,
+    }
+
+    def watching(name: str, *args: Any, **kwargs: Any) -> Any:
+        used.add(name)
+        if "scale_loss" not in used:
+            raise ValueError(
+                f"{owner} does not scale its loss, so its gradients would be far too small. Call the optimiser's "
+                "scale_loss(loss) under a StatelessScope of its variables, or use bfloat16"
+            )
+        return methods[name](wrapper, *args, **kwargs)
+
+    return {name: functools.partial(watching, name) for name in methods}
 
 
 def _has_collapsed(count: Any, scale: Any) -> Any:
@@ -78,33 +98,22 @@ def _stateless_apply(wrapper: Any, optimizer_variables: Any, grads: Any, trainab
 
 
 def checked_train_step(model: Any) -> Callable[..., Any]:
-    """The model's step, any part of which may be the user's. The wrapper divides the gradients by its scale, whether
-    or not the loss was multiplied."""
+    """The model's step, any part of which may be the user's. That it scales its loss does not excuse a loop outside."""
     owner = f"{type(model).__name__}.train_step"
-    used: set[str] = set()  # In any step so far: a part that is jitted runs only once.
-
-    def watching(method: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        used.add(name)
-        if "scale_loss" not in used:
-            raise ValueError(
-                f"{owner} does not scale its loss, so its gradients would be far too small. Call "
-                "self.optimizer.scale_loss(loss) under a StatelessScope of the optimiser's variables, or use bfloat16"
-            )
-        return method(*args, **kwargs)
+    used: set[str] = set()
 
     def train_step(*args: Any, **kwargs: Any) -> Any:
         optimizer = model.optimizer
         wrappers = [each for each in vars(model).values() if isinstance(each, LossScaleOptimizer)]
-        for wrapper in wrappers:
-            _adopt(wrapper)
-        watched = {name: getattr(optimizer, name) for name in _WATCHED if optimizer in wrappers}
-        for name, method in watched.items():
-            vars(optimizer)[name] = functools.partial(watching, method, name)
+        for wrapper in wrappers:  # Such as a GAN's, which `wrap_optimizer` has not seen.
+            vars(wrapper).setdefault("stateless_apply", functools.partial(_stateless_apply, wrapper))
+        attributes, watched = (vars(optimizer), _watched(optimizer, owner, used)) if optimizer in wrappers else ({}, {})
+        outside = {name: getattr(optimizer, name) for name in watched}
+        attributes.update(watched)
         try:
             result = type(model).train_step(model, *args, **kwargs)
         finally:
-            for name, method in watched.items():
-                vars(optimizer)[name] = method
+            attributes.update(outside)
         if watched and not used and len(wrappers) == 1:
             errors.warn(
                 f"{owner} does not use self.optimizer, so nothing scales its loss, and small gradients vanish in "

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -92,6 +93,34 @@ class SettingsTest(Case):
 
         for got, want in zip(moves(compiled), moves(plain), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+def loop(model, scaled):
+    """How far three steps of a hand-written loop move the weights. Only the gradient is jitted."""
+    optimizer = model.optimizer
+    if not optimizer.built:
+        optimizer.build(model.trainable_variables)
+
+    def loss(weights, state):
+        value = ((model.stateless_call(weights, [], ROWS)[0] - Y) ** 2).mean()
+        with keras.StatelessScope(list(zip(optimizer.variables, state))):
+            return optimizer.scale_loss(value) if scaled else value
+
+    grad, weights, state = jax.jit(jax.grad(loss)), model.get_weights(), [v.value for v in optimizer.variables]
+    for _ in range(3):
+        weights, state = optimizer.stateless_apply(state, grad(weights, state), weights)
+    return [new - old for new, old in zip(weights, model.get_weights())]
+
+
+class OwnLoopTest(Case):
+    @parameterized.parameters(False, True)
+    def test_it_must_scale_its_loss(self, after_fit):
+        model, reference = compiled(), plain()
+        for each in (model, reference) * after_fit:
+            fit(each, 1)
+        with self.assertRaisesRegex(ValueError, "the training loop does not scale its loss"):
+            loop(model, scaled=False)
+        self.assert_moves_alike(loop(model, scaled=True), loop(reference, scaled=False))
 
 
 if __name__ == "__main__":
