@@ -141,9 +141,14 @@ def _variables_of(holder: Any) -> list[Any]:
 
 def _value(variable: Any) -> Any:
     """`variable.value` would be rounded inside a mixed layer's call, and fails on those that `fit` has emptied."""
-    scope = _internal("stateless_scope").get_stateless_scope()
-    given = scope and scope.get_current_value(variable)
+    given = value_in_scope(variable)
     return variable._value if given is None else given
+
+
+def value_in_scope(variable: Any) -> Any:
+    """What the innermost `StatelessScope` has for `variable`, or None."""
+    scope = _internal("stateless_scope").get_stateless_scope()
+    return scope and scope.get_current_value(variable)
 
 
 def _distinct(names: Iterable[str]) -> Iterable[str]:

@@ -13,6 +13,7 @@ import keras
 from keras.optimizers import LossScaleOptimizer
 
 from jconv import errors
+from jconv.ir import keras_state, retracing
 
 _OURS: weakref.WeakSet[Any] = weakref.WeakSet()
 _FLOOR, _LONG_RUN = 2.0**-24, 8  # As in `LossScale`.
@@ -56,7 +57,7 @@ def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[...
     """The wrapper's methods, for `owner`. It divides the gradients by its scale, whether or not the loss was
     multiplied. `used` holds the names that were called in any step so far: a part that is jitted runs only once."""
     methods = {
-        "scale_loss": type(wrapper).scale_loss,
+        "scale_loss": _scale_loss,
         "stateless_apply": _stateless_apply,
         "apply": type(wrapper).apply,
     }
@@ -71,6 +72,17 @@ def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[...
         return methods[name](wrapper, *args, **kwargs)
 
     return {name: functools.partial(watching, name) for name in methods}
+
+
+def _scale_loss(wrapper: Any, loss: Any) -> Any:
+    if wrapper.built and keras_state.value_in_scope(wrapper.dynamic_scale) is None:
+        fault = "scale_loss is called outside a StatelessScope of the optimiser's variables"
+        fix = "call it under keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables)))"
+        if wrapper.dynamic_scale._value is None:
+            raise ValueError(f"{fault}, which hold no values during fit; {fix}")
+        if retracing.is_being_staged():
+            errors.warn(f"{fault}, so jit fixes the loss's scale, while the gradients' moves on; {fix}")
+    return type(wrapper).scale_loss(wrapper, loss)
 
 
 def _has_collapsed(count: Any, scale: Any) -> Any:

@@ -122,6 +122,19 @@ class OwnLoopTest(Case):
             loop(model, scaled=False)
         self.assert_moves_alike(loop(model, scaled=True), loop(reference, scaled=False))
 
+    def test_scale_loss_needs_its_scope(self):
+        class Unscoped(keras.Sequential):
+            def compute_loss_and_updates(self, weights, others, metrics, x, y, *_, **__):
+                outputs, others = self.stateless_call(weights, others, x)
+                loss = ((outputs - y) ** 2).mean()
+                return self.optimizer.scale_loss(loss), (loss, outputs, others, metrics)
+
+        model, reference = compiled(model=Unscoped(dense().layers)), plain()
+        with self.assertWarnsRegex(UserWarning, "outside a StatelessScope.*jit fixes the loss's scale"):
+            self.assert_moves_alike(*(changes(m, lambda m=m: m.train_on_batch(ROWS, Y)) for m in (model, reference)))
+        with self.assertRaisesRegex(ValueError, "outside a StatelessScope.*call it under keras.StatelessScope"):
+            fit(model, 1)
+
 
 if __name__ == "__main__":
     absltest.main()
