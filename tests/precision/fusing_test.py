@@ -1,7 +1,5 @@
 """The fusion pass under `autocast`, against the same functions in float32."""
 
-from unittest import mock
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,6 @@ from absl.testing import absltest, parameterized
 import jconv
 import precision
 from jconv.primitives import spec_of
-from jconv.transforms.fusion import widening
 from tests.transforms.fusions import (
     NORMED,
     C,
@@ -20,12 +17,11 @@ from tests.transforms.fusions import (
     fused,
     mobilenet,
     operands,
-    statistics,
     straight_through,
     unpacked,
     walk,
 )
-from tests.transforms.programs import normal
+from tests.transforms.programs import normal, relative_error
 
 
 class AutocastTest(FusionTestCase):
@@ -92,7 +88,6 @@ class AutocastTest(FusionTestCase):
         self.assert_agree(precision.autocast(f), f, arrays, rtol=2e-3)
 
 
-@mock.patch.object(widening, "_LEAST_BYTES", 0)
 class WideningTest(FusionTestCase):
     def block(self, dtype=jnp.float32):
         """A widening 1x1 layer, a batch norm and a depthwise layer, and their first variables."""
@@ -101,9 +96,6 @@ class WideningTest(FusionTestCase):
         variables = model.init(jax.random.key(0), jnp.ones((1, 1, 1, C)))
         apply = lambda params, x: model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
         return lambda a: apply(a["params"], a["x"])[0].astype(jnp.float32), variables["params"]
-
-    def takes_the_input(self, f, arrays):
-        return any(op.name == "dot_general" for op in walk(lambda a: jax.vjp(f, a)[1](f(a)), arrays))
 
     def test_mobilenet(self):
         f, params = mobilenet()
@@ -115,19 +107,19 @@ class WideningTest(FusionTestCase):
         params["layers_0"]["kernel"] *= gain  # Some weights are then subnormal.
         arrays = dict(params=params, x=3 + normal(0, 2, 5, 6, C))
         for fast in precision.autocast(f, dtype=dtype), jconv.accelerate(half):
-            self.assertTrue(self.takes_the_input(fast, arrays))
             self.assert_agree(fast, f, arrays, rtol=rtol)
 
     def test_a_constant_image_is_normalised_to_zero(self):
         f, params = self.block()
         arrays = dict(params=params, x=jnp.full((2, 16, 16, C), 0.7))
-        self.assertTrue(self.takes_the_input(precision.autocast(f), arrays))
         np.testing.assert_allclose(precision.autocast(f)(arrays), 0, atol=2e-3)
 
-    def test_a_norm_that_no_kernel_takes_keeps_its_own_gradient(self):
-        f = unpacked(lambda x, v: statistics(conv(x, v)))
-        arrays = dict(x=normal(0, 2, 5, 6, C), v=normal(1, 1, 1, C, 4 * C))
-        self.assertFalse(self.takes_the_input(precision.autocast(f), arrays))
+    def test_a_gradient_of_which_the_norm_cancels_most(self):
+        """Rounded before the norm's share is taken from it, the filter's gradient would be 7% off."""
+        (f, params), x = self.block(), 1 + normal(0, 64, 128, 128, C)
+        loss = lambda params, x: ((jax.nn.silu(f(dict(params=params, x=x))) - 1) ** 2).sum() / 256
+        grad = lambda loss: jax.jit(jax.grad(loss))(params, x)["layers_0"]["kernel"]
+        self.assertLess(relative_error(grad(precision.autocast(loss)), grad(loss)), 2e-2)
 
 
 class LargeLayerTest(FusionTestCase):

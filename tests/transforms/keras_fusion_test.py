@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ import precision
 from benchmarks import models
 from jconv import compat
 from jconv.testing import assert_close
-from jconv.transforms.fusion import widening
 from tests import libraries
 from tests.transforms.fusions import C, FusionTestCase, fused, operands, results, unpacked, walk
 from tests.transforms.programs import normal
@@ -124,11 +122,10 @@ def training_step(model, x):
 
 
 def on_a_hopper_card(f, *args):
-    """The passes that get a kernel, and why some layers have no widening norm."""
+    """The passes that get a kernel."""
     with jconv.options(target="sm_90"):
         rows = jconv.explain(f, *args)
-    layers = [(row.op, row.layer.split()[1:], row.algorithm, row.fused) for row in rows if "pallas" in row.algorithm]
-    return layers, collections.Counter(miss.reason for miss in rows.misses if miss.pattern == "widening norm")
+    return [(row.op, row.layer.split()[1:], row.algorithm, row.fused) for row in rows if "pallas" in row.algorithm]
 
 
 @functools.cache
@@ -188,7 +185,6 @@ class KernelTest(FusionTestCase):
     """The kernels' own bodies, on a widening layer, a norm, a pad and a depthwise layer."""
 
     @parameterized.product(policy=POLICIES[:2], kernels=(False, True))
-    @mock.patch.object(widening, "_LEAST_BYTES", 0)
     def test_values_and_gradients_are_float32s(self, policy, kernels):
         def block(dtype):
             layers = [
@@ -212,7 +208,6 @@ class KernelTest(FusionTestCase):
         self.enterContext(jconv.options(interpret=kernels))
         fast = precision.autocast(block(policy)[0])
         self.assertIn("input_scale input_bias silu conv moments", fused(fast, weights))
-        self.assertNotIn("widening norm", [miss.pattern for miss in jconv.explain(fast, weights).misses])
         self.assert_agree(fast, exact, weights, rtol=5e-3)
 
 
@@ -228,11 +223,9 @@ class ApplicationsTest(KerasCase):
         policy=POLICIES,
     )
     def test_an_application_gets_its_flax_twins_kernels(self, names, policy):
-        layers, misses = on_a_hopper_card(*self.application(names[0], policy))
-        twins, twins_misses = flax_twin(names[1])
+        layers, twins = on_a_hopper_card(*self.application(names[0], policy)), flax_twin(names[1])
         of = lambda algorithm, rows: [row for row in rows if row[2] == algorithm]
         self.assertEqual(of("pallas_rows", layers), of("pallas_rows", twins))
-        self.assertEqual(misses, twins_misses)
         self.assertNotEmpty(of("pallas_rows", layers))
         if names[0] == "ConvNeXtTiny":
             self.assertEqual(*([row[3] for row in of("pallas_pointwise", rows)] for rows in (layers, twins)))

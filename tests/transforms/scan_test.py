@@ -1,7 +1,6 @@
 """Second derivatives through `scan`, which drops the rules of custom derivatives while it takes the first."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ from jax import lax
 import jconv
 import precision
 from jconv.testing import assert_close
-from jconv.transforms.fusion import widening
 from tests.transforms import fusions
 from tests.transforms.fusions import C
 from tests.transforms.programs import normal
@@ -54,11 +52,10 @@ class ScanTest(parameterized.TestCase):
         self.assertIn("_centred", str(jax.make_jaxpr(precision.autocast(f))(x)))
         assert_close(curvature(precision.autocast(f), x), curvature(f, x), 1e-2)
 
-    @mock.patch.object(widening, "_LEAST_BYTES", 0)
-    def test_the_moments_of_a_widening_layer(self):
+    def test_the_moments_of_a_1x1_layer(self):
         wide, depthwise, x = normal(1, 1, 1, C, 4 * C), normal(2, 3, 3, 1, 4 * C) / 3, normal(0, 2, 5, 6, C)
         f = lambda x: conv(in_one_pass(conv(x, wide)), depthwise)[..., :C]
-        self.assertIn("_moving_with", str(jax.make_jaxpr(precision.autocast(f))(x)))
+        self.assertIn("_sums_of_wide", str(jax.make_jaxpr(precision.autocast(f))(x)))
         assert_close(curvature(precision.autocast(f), x), curvature(f, x), 1e-2)
 
     @parameterized.parameters(curvature, mixed_derivative)

@@ -23,7 +23,6 @@ from jconv.transforms.fusion import (
     statistics,
     upsampling,
     variance,
-    widening,
 )
 from jconv.transforms.fusion.graph import Dtypes, Graph
 from jconv.transforms.fusion.norm import branch
@@ -41,7 +40,6 @@ PATTERNS = (
     batch_norm.PATTERN,
     epilogue.PATTERN,
     squeeze.PATTERN,
-    widening.PATTERN,
     statistics.PATTERN,
     variance.PATTERN,
     concatenation.PATTERN,

@@ -159,12 +159,6 @@ class Layer:
         ops = [each for each in (op, *new.absorbed, *ops_of([*new.prologue, *new.epilogue])) if each in graph]
         return Rewrite(fused, [*ops, *(moment.op for moment in new.moments if moment.op in graph)], ops)
 
-    def convolved(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> tuple[Any, Any]:
-        """The two operands of its product, with the prologue left to XLA."""
-        operands = self._operands(dtypes, arrays)
-        work = self.work.replace(operands=tuple(operands), input_activation=_activation(self.prologue))
-        return work.prologue(operands), operands["w"]
-
     def _operands(self, dtypes: Dtypes, arrays: dict[Value, Any]) -> dict[str, Any]:
         work, spec = self.work, self.work.spec
         operands = {name: arrays[value] for name, value in zip(work.operands[1:], self.inputs[1:])}

@@ -40,16 +40,11 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     return Rewrite(fused, [moment.op for moment in moments], [graph.producers[wide]])
 
 
-def sums(y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Of a half array and of its square, in float32, over all axes but the last."""
-    y, axes = lax.optimization_barrier(y).astype(jnp.float32), range(y.ndim - 1)
-    return y.sum(axes), jnp.square(y).sum(axes)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _sums_of_wide(dtype: np.dtype, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A barrier on the gradient too would make XLA write that out in float32."""
-    return sums(y.astype(dtype))
+    """Of `y` and of its square. A barrier on the gradient too would make XLA write that out in float32."""
+    y, axes = lax.optimization_barrier(y.astype(dtype)).astype(jnp.float32), range(y.ndim - 1)
+    return y.sum(axes), jnp.square(y).sum(axes)
 
 
 @_sums_of_wide.defjvp
