@@ -31,6 +31,11 @@ def _as_keras(a):
     return jax.nn.mish(x * scale + (a["bias"] - x.mean((1, 2), keepdims=True) * scale))
 
 
+def _whole(a):
+    x = a["x"].astype(jnp.float32)
+    return nn.silu((x - x.mean()) / x.std())
+
+
 _group = _flax(nn.GroupNorm(2))
 NORMS = {
     "group": _group,
@@ -38,6 +43,7 @@ NORMS = {
     "instance, in two passes": _flax(nn.InstanceNorm(use_fast_variance=False), nn.sigmoid),
     "batch": _flax(nn.BatchNorm(False)),
     "as Keras writes it": _as_keras,
+    "of the whole array": _whole,
 }
 
 

@@ -64,7 +64,8 @@ FORMS = {
     "no batch": lambda a, mask: nn.dot_product_attention(*(x[0] for x in _qkv(a))),
     "one head": lambda a, mask: jax.nn.softmax(a["q"][0, :, 0] @ a["k"][0, :, 0].T / 4) @ a["v"][0, :, 0],
     "a mask of keys": _by_hand(lambda s, a, mask: jnp.where(~mask[:, :, :1], -jnp.inf, s)),
-    "a mask of -1e4, then a bias": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4) + a["bias"]),
+    "a mask of -1e4": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4)),
+    "a mask of -1e9, then a bias": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e9) + a["bias"]),
     "a bias for each image": _by_hand(lambda s, a, mask: s - a["bias"].reshape(B, 1, T, T)),
     "a learned scale": _by_hand(lambda s, a, mask: a["gain"] * s),
 }
@@ -75,6 +76,9 @@ MISSES = {
     "a softmax over queries": (_by_hand(lambda s, a, mask: s, axis=-2), "do not pair"),
     "a scale for each key": (_by_hand(lambda s, a, mask: s * a["bias"][0, 0, 0]), "for each key"),
     "a scaled mask": (_by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4) / 1e4), "scaled after"),
+    "a mask of -1e4 and a bias": (_by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4) + a["bias"]), "as low as"),
+    "symmetric logits": (_by_hand(lambda s, a, mask: s.mT + s), "twice"),
+    "doubled logits": (_by_hand(lambda s, a, mask: s + s), "twice"),
     "a pin": (_by_hand(lambda s, a, mask: precision.full_precision(jnp.multiply)(s, 2)), "pinned"),
     "few keys": (lambda a, mask: nn.dot_product_attention(*(x[:, :8] for x in _qkv(a))), "fewer than 32"),
     "narrow heads": (lambda a, mask: nn.dot_product_attention(*(x[..., :4] for x in _qkv(a))), "multiple of 8"),
@@ -136,6 +140,15 @@ class AttentionTest(_TestCase):
         got, want = (np.asarray(jax.jit(g)(*_operands())) for g in (precision.autocast(f), f))
         self.assertEqual(np.isnan(want[0, :, 3]).all(), fill == -np.inf)
         np.testing.assert_allclose(got, want, atol=5e-3)
+
+    @parameterized.product(fill=(-1e4, -1e6, -1e9), is_masked_first=(False, True))
+    def test_rows_that_a_mask_and_a_bias_hide_between_them(self, fill, is_masked_first):
+        causal, padded = lambda s: jnp.where(np.tri(T, dtype=bool), s, fill), lambda s: s + fill * (jnp.arange(T) < 8)
+        hidden = lambda s: padded(causal(s)) if is_masked_first else causal(padded(s))
+        f = _by_hand(lambda s, a, mask: hidden(s.astype("float32")), lambda weights: weights.astype("float16"))
+        a = jax.tree.map(lambda x: x.astype("float16"), _operands()[0])
+        self.assertEqual(_count(jconv.accelerate(f), a, None), fill == -1e9)
+        self.assert_near(*(jax.jit(g)(a, None) for g in (jconv.accelerate(f), f)))
 
     def test_a_nan_reaches_the_same_outputs(self):
         a, mask = _operands()

@@ -59,6 +59,10 @@ class GatedUnitTest(parameterized.TestCase):
         with under_a_mesh(getattr(jax.sharding.AxisType, kind)):
             self.assert_right(gradient, jax.nn.glu, jax.device_put(X, jax.P("data")))
 
+    def test_halves_on_different_devices(self):
+        with under_a_mesh(jax.sharding.AxisType.Explicit):
+            self.assert_right(gradient, jax.nn.glu, jax.device_put(X, jax.P(None, None, "data")))
+
     def test_a_nan_reaches_what_it_did(self):
         x = jnp.asarray(X).at[0, 0, 0].set(np.nan).at[1, 1, 7].set(np.nan)
         np.testing.assert_array_equal(*(np.isnan(gradient(f)(x)) for f in (jconv.accelerate(jax.nn.glu), jax.nn.glu)))

@@ -61,8 +61,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     activation = name if isinstance(name, Formula) else activations.NAMED[name]
 
     def compute(arrays: dict[Value, Any]) -> list[Any]:
-        small = jnp.broadcast_arrays(*(jnp.asarray(arrays[term], jnp.float32) for term in terms))
-        return [_activated(names, activation, arrays[x], small).astype(stored[-1])]
+        small = [lax.broadcast_to_rank(jnp.asarray(arrays[term], jnp.float32), x.aval.ndim) for term in terms]
+        return [_activated(names, activation, arrays[x], jnp.broadcast_arrays(*small)).astype(stored[-1])]
 
     inputs, replaced = list(dict.fromkeys([x, *terms])), [*ops, *steps.ops_of(run)]
     # With the name of its exponential, it would be recomputed behind a barrier on `x`, which it does not need.

@@ -6,7 +6,7 @@ which spoils the queries that see it instead.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -89,6 +89,8 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
 
     inputs = [each.value for each in (q, k, v, *(leaf for _, term in rest for leaf in term.leaves))]
     inputs = list(dict.fromkeys(inputs))
+    if any(graph.producers.get(value) in ops for value in inputs):
+        return "it reads its logits or its weights twice"
     fused = Fused(scores.eqn, inputs, scores.parent, outputs=[y.value], compute=compute, unrounded=ops - {mixing})
     return Rewrite(fused, ops, [mixing])
 
@@ -151,6 +153,9 @@ def _why_not(roles: _Roles, q: Named, k: Named, v: Named, steps: Sequence[Step])
         return "its logits are scaled after a bias or a mask"
     if not all(is_scale) and any(n % 2 for n in lengths):
         return "it has a bias or a mask, and an odd number of queries or keys"
+    shifts = steps[sum(is_scale) :]
+    if any(step.kind != "mask" for step in shifts) and any(_erasing(shifts) < step.fill < 0 for step in shifts):
+        return "its bias could be as low as what its mask writes, and masked keys would then count; mask with -1e9"
     if splits.count(splits[0]) != 3 or not set(roles.batch).issuperset(splits[0]):
         return "more than its batch is split over the mesh"
     return None
@@ -224,9 +229,13 @@ def _one_bias(steps: Sequence[tuple[Step, jax.Array]], dtype: Any) -> tuple[jax.
             bias = (bias + (term if step.kind == "add" else -term)).astype(step.dtype).astype(jnp.float32)
     peak = lax.stop_gradient(bias.max(-1, keepdims=True))
     counts = is_kept & (bias - peak > softmax.MASKED / 2)
-    # A bias so low that the sum's last digit is worth 16 rounds the logits away.
-    is_masked = ~counts.any(-1, keepdims=True) | (peak <= -16 / max(float(jnp.finfo(s.dtype).eps) for s, _ in steps))
+    is_masked = ~counts.any(-1, keepdims=True) | (peak <= _erasing(step for step, _ in steps))
     return jnp.maximum(bias - peak, _LOWEST_BIAS[dtype.name]).astype(dtype), is_kept, is_masked
+
+
+def _erasing(steps: Iterable[Step]) -> float:
+    """A bias so low that the sum's last digit is worth 16, which rounds the logits away."""
+    return -16 / max(float(jnp.finfo(step.dtype).eps) for step in steps)
 
 
 PATTERN = Pattern("attention", ("div",), _match)

@@ -33,6 +33,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
             break
     else:
         return None
+    if x.aval.sharding.spec[-1]:
+        return "a mesh splits the axis that it halves"
     if not graph.only_feeds(halves[1 - gate], run[1].ops):
         return "its value has another user"
     for why in filter(None, (steps.why_not_in_kernel(graph, step, dtype) for step in run)):
