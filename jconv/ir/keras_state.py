@@ -65,8 +65,10 @@ class Objects:
         present = [(variable, i) for variable, i in found.values() if _value(variable) is not None]
         names = _distinct(variable.path for variable, _ in present)
         self.held = [Held(variable, i, name) for (variable, i), name in zip(present, names)]
+        # Held, so that no later layer gets the id of one that was dropped.
+        self._layers = [layer for each in holders for layer in getattr(each, "_flatten_layers", list)()]
         self._key = (
-            tuple((id(each), getattr(each, "trainable", None)) for each in holders),
+            tuple((id(each), getattr(each, "trainable", None)) for each in (*holders, *self._layers)),
             tuple((id(variable), variable.trainable) for variable, _ in present),
             _inherited_arguments(),
         )

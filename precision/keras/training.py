@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jconv import errors
 from jconv.ir import keras_state, retracing
 from precision.cast import autocast as casting
-from precision.keras import scaling
+from precision.keras import attributes, scaling
 from precision.policy import Policy, resolve
 
 M = TypeVar("M")
@@ -72,6 +72,7 @@ class _StatelessCall:
 
     def __init__(self, model: Any, policy: Policy) -> None:
         self._model, self.policy, self.was_called = model, policy, False
+        self._settings: attributes.Settings | None = None  # As the last eager call left them.
         self.forget()
 
     def forget(self) -> None:
@@ -87,7 +88,8 @@ class _StatelessCall:
 
     def __call__(self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, **kwargs: Any) -> Any:
         self.was_called = True
-        if retracing.is_being_staged():  # Keras caches the step, and traces it again only when something has changed.
+        is_staged = retracing.is_being_staged()  # Keras caches the step, and traces it again only after a change.
+        if is_staged or attributes.Settings(self._model) != self._settings:
             self.forget()
         own = self._model.trainable_variables, self._model.non_trainable_variables
         given = trainable_variables, non_trainable_variables
@@ -95,6 +97,7 @@ class _StatelessCall:
             return type(self._model).stateless_call(self._model, *given, *args, **kwargs)  # It has errors for these.
         with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]) as scope:
             outputs, others, *losses = self._cast(own, *args, **kwargs)
+        self._settings = None if is_staged else attributes.Settings(self._model)
         if self.policy.dtype == jnp.float16:
             others = _without_overflows(self._model, others, scope)
         return outputs, others, *losses

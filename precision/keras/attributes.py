@@ -1,0 +1,46 @@
+"""What a model's layers keep in plain attributes, which a trace does not see."""
+
+import dataclasses
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+# Keras changes these as `fit`, `evaluate` and `predict` run.
+_BOOKKEEPING = {
+    *("_called", "_loss_ids", "_losses", "_losses_override"),
+    *("_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "history"),
+    *("train_function", "test_function", "predict_function", "stop_training", "stop_evaluating", "stop_predicting"),
+}
+
+
+class Settings:
+    """A model's attributes as they are now. Two are equal if no attribute has changed between them."""
+
+    def __init__(self, model: Any) -> None:
+        self._leaves = _leaves([(name, value) for _, name, value in _attributes(model)])  # They keep their ids.
+        self._key = list(map(_identify, self._leaves))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._key == other._key
+
+
+def _attributes(model: Any) -> Iterator[tuple[int, str, Any]]:
+    for i, layer in enumerate(model._flatten_layers()):
+        yield from ((i, name, value) for name, value in vars(layer).items() if name not in _BOOKKEEPING)
+
+
+def _leaves(value: Any, depth: int = 8) -> list[Any]:
+    if isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", value)
+    if depth and isinstance(value, Mapping | list | tuple | set):
+        parts = value.items() if isinstance(value, Mapping) else value
+        return [leaf for part in parts for leaf in _leaves(part, depth - 1)]
+    return [value]
+
+
+def _identify(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype, leaf.shape, hash(leaf.tobytes())
+    return repr(leaf) if isinstance(leaf, int | float | str) else id(leaf)

@@ -1,0 +1,68 @@
+"""What Keras layers keep beside their trained weights, under `autocast`: settings, state and tensors."""
+
+import types
+
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import precision
+from jconv.testing import assert_close
+from tests.precision.keras_models import QUIET, ROWS, Case, Y, dense, keras, layers
+
+WRAPS = precision.keras.autocast, lambda model: model
+
+
+def stack(*more):
+    return keras.Sequential([keras.Input((4,)), dense(), *more])
+
+
+class Gain(keras.Layer):
+    traces = 0
+
+    def __init__(self):
+        super().__init__()
+        self._gain, self.gains, self.array, self.config = 1.0, [1.0], np.ones(2), types.SimpleNamespace(gain=1.0)
+
+    def call(self, x):
+        Gain.traces += 1
+        return x * self._gain * self.gains[0] * self.array * self.config.gain
+
+
+class SettingsTest(Case):
+    @parameterized.named_parameters(
+        ("attribute", lambda layer, gain: setattr(layer, "_gain", gain)),
+        ("list", lambda layer, gain: layer.gains.__setitem__(0, gain)),
+        ("array", lambda layer, gain: layer.array.fill(gain)),
+        ("namespace", lambda layer, gain: setattr(layer.config, "gain", gain)),
+    )
+    def test_an_eager_fit_follows_a_callback(self, change):
+        def losses(wrap):
+            model = wrap(stack(layer := Gain()))
+            model.compile(keras.optimizers.SGD(0.0), "mae", run_eagerly=True)
+            callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: change(layer, epoch + 2.0))
+            return model.fit(ROWS, Y, epochs=3, callbacks=[callback], **QUIET).history["loss"]
+
+        np.testing.assert_allclose(*map(losses, WRAPS), rtol=2e-3)
+
+    def test_without_a_change_it_is_not_traced_again(self):
+        model = precision.keras.autocast(stack(Gain(), layers.ActivityRegularization(l2=0.1), layers.Dropout(0.5)))
+        model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+        counts = []
+        for _ in range(2):
+            model.fit(ROWS, Y, epochs=2, validation_data=(ROWS, Y), **QUIET)
+            model.predict(ROWS, **QUIET)
+            counts.append(Gain.traces)
+        self.assertEqual(*counts)
+
+    def test_plain_autocast_sees_layers_without_weights_come_and_go(self):
+        model = stack()
+        fast = precision.autocast(model)
+        for name in "sigmoid", "tanh", "relu":
+            assert_close(fast(ROWS), model(ROWS), 2e-3)
+            model.add(layers.Activation(name))
+            assert_close(fast(ROWS), model(ROWS), 2e-3)
+            model.pop()
+
+
+if __name__ == "__main__":
+    absltest.main()
