@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jconv import errors
 from jconv.ir import keras_state, retracing
 from precision.cast import autocast as casting
-from precision.keras import attributes, scaling
+from precision.keras import attributes, overflows, scaling
 from precision.policy import Policy, resolve
 
 M = TypeVar("M")
@@ -77,12 +77,14 @@ class _StatelessCall:
 
     def forget(self) -> None:
         """Drops the traces, in which the layers' settings are fixed."""
-        layer = self._model
+        layer, is_float16 = self._model, self.policy.dtype == jnp.float16
 
         # The argument's name and the scope are those that `verify` sees, so its pins hold here.
         def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(type(layer).stateless_call, layer, *model, *args, **kwargs)
             with jax.named_scope(layer.name):
-                return type(layer).stateless_call(layer, *model, *args, **kwargs)
+                results = run()
+            return results, overflows.guards(layer, results[1], lambda: run()[1]) if is_float16 else None
 
         self._cast = casting.autocast(call, self.policy)
 
@@ -96,23 +98,12 @@ class _StatelessCall:
         if not self._model.built or list(map(len, own)) != list(map(len, given)):
             return type(self._model).stateless_call(self._model, *given, *args, **kwargs)  # It has errors for these.
         with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]) as scope:
-            outputs, others, *losses = self._cast(own, *args, **kwargs)
+            (outputs, others, *losses), guards = self._cast(own, *args, **kwargs)
         self._settings = None if is_staged else attributes.Settings(self._model)
-        if self.policy.dtype == jnp.float16:
-            others = _without_overflows(self._model, others, scope)
+        for i, guard in enumerate(guards or ()):
+            if guard:
+                others[i] = jnp.where(guard(others[i]), others[i], scope.get_current_value(own[1][i]))
         return outputs, others, *losses
-
-
-def _without_overflows(model: Any, new: list[Any], scope: Any) -> list[Any]:
-    """The optimiser skips a step that overflows, but its NaN would stay in the batch norms' statistics for good."""
-    norms = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization))
-    statistics = {id(variable) for norm in norms if norm.trainable for variable in norm.non_trainable_variables}
-    return [
-        jnp.where(jnp.isfinite(value), value, scope.get_current_value(variable))
-        if id(variable) in statistics
-        else value
-        for variable, value in zip(model.non_trainable_variables, new)
-    ]
 
 
 def _install(model: Any, policy: Policy) -> None:

@@ -9,6 +9,7 @@ import precision
 from jconv.testing import assert_close
 from tests.precision.keras_models import QUIET, ROWS, Case, Y, dense, keras, layers
 
+ops = keras.ops
 WRAPS = precision.keras.autocast, lambda model: model
 
 
@@ -62,6 +63,56 @@ class SettingsTest(Case):
             model.add(layers.Activation(name))
             assert_close(fast(ROWS), model(ROWS), 2e-3)
             model.pop()
+
+
+class Running(keras.Layer):
+    """Its state does not reach its output."""
+
+    def __init__(self, start, update):
+        super().__init__()
+        self.state, self.update = self.add_weight((2,), keras.initializers.Constant(start), trainable=False), update
+
+    def call(self, x):
+        self.state.assign(self.update(self.state.value, x))
+        return ops.tanh(x)
+
+
+def mean(state, x):
+    return (state + ops.mean(x, 0)) / 2
+
+
+def maximum(state, x):
+    return ops.maximum(state, ops.max(x, 0))
+
+
+class StateTest(Case):
+    def state(self, wrap, more, batches):
+        keras.utils.set_random_seed(0)
+        model = wrap(stack(*more()))
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        for x in batches:
+            model.train_on_batch(x, Y)
+        return [variable.numpy() for variable in model.non_trainable_variables]
+
+    @parameterized.named_parameters(
+        ("mean", lambda: [Running(0.0, mean)]),
+        ("maximum", lambda: [Running(-np.inf, maximum)]),
+    )
+    def test_a_batch_that_overflows_is_left_out(self, more):
+        got = self.state(WRAPS[0], more, [1e9 * ROWS, ROWS, 1e9 * ROWS, -ROWS])
+        self.assert_moves_alike(got, self.state(WRAPS[1], more, [ROWS, -ROWS]), 2e-3)
+
+    def test_seeds_move_on(self):
+        got, want = (self.state(wrap, lambda: [layers.Dropout(0.5, seed=1)], [1e9 * ROWS, ROWS]) for wrap in WRAPS)
+        np.testing.assert_array_equal(got, want)
+
+    @parameterized.named_parameters(
+        ("where", lambda state, x: ops.where(state > 0, -np.inf, maximum(state, x))),
+        ("cond", lambda state, x: ops.cond(state[0] > 0, lambda: ops.full((2,), -np.inf), lambda: maximum(state, x))),
+    )
+    def test_state_may_be_reset_to_infinity(self, update):
+        got, want = (self.state(wrap, lambda: [Running(-np.inf, update)], [ROWS, ROWS]) for wrap in WRAPS)
+        np.testing.assert_array_equal([got, want], -np.inf)
 
 
 if __name__ == "__main__":

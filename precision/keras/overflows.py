@@ -1,0 +1,55 @@
+"""The optimiser skips a step that overflows, but its NaN would stay for good in the state that the layers wrote."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from jconv.ir import keras_state
+from jconv.ir.program import Program, Value
+
+# An infinity that goes into one of these may come out again.
+_PASSING = {
+    *("add", "sub", "mul", "neg", "convert_element_type", "copy", "stop_gradient", "select_n", "cond"),
+    *("broadcast_in_dim", "concatenate", "dynamic_update_slice", "pad", "reshape", "scatter", "squeeze", "transpose"),
+}
+
+Guard = Callable[[Any], Any] | None  # Which elements of a variable's new value are taken. Without one, all are.
+
+
+def guards(model: Any, new: list[Any], again: Callable[[], list[Any]]) -> list[Guard]:
+    """One for each non-trainable variable. It runs in the trace of the call that gave `new`, which `again` repeats."""
+    variables = model.non_trainable_variables
+    written = [
+        jnp.issubdtype(value.dtype, jnp.floating) and value is not keras_state.value_in_scope(variable)
+        for variable, value in zip(variables, new)
+    ]
+    norms = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization))
+    statistics = {id(variable) for norm in norms for variable in norm.non_trainable_variables}
+    meant = [False] * len(new)
+    if any(is_written and id(variable) not in statistics for variable, is_written in zip(variables, written)):
+        meant = _written_infinities(Program.from_jaxpr(jax.make_jaxpr(again)()))
+    return [(_is_number if may else jnp.isfinite) if is_written else None for is_written, may in zip(written, meant)]
+
+
+def _is_number(value: Any) -> Any:
+    return ~jnp.isnan(value)
+
+
+def _written_infinities(program: Program) -> list[bool]:
+    """Which outputs can get an infinity that the code spells out, as where it resets a running maximum."""
+    found: set[Value] = set()
+
+    def is_infinite(value: Value) -> bool:
+        if value.constant is None or isinstance(value.constant, jax.core.Tracer):
+            return value in found
+        return jnp.issubdtype(value.dtype, jnp.floating) and bool(np.isinf(value.constant).any())
+
+    for op in program.ops:
+        inside = any(any(_written_infinities(body.program)) for body in op.bodies)
+        if op.name in _PASSING and (inside or any(map(is_infinite, op.inputs))):
+            found.update(op.outputs)
+    return list(map(is_infinite, program.outputs))
