@@ -1,10 +1,13 @@
 """What a model's layers keep in plain attributes, which a trace does not see."""
 
 import dataclasses
+import functools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+import keras
 import numpy as np
 
 # Keras changes these as `fit`, `evaluate` and `predict` run.
@@ -24,6 +27,23 @@ class Settings:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self._key == other._key
+
+
+def take_tensors(model: Any) -> list[Any]:
+    """The tensors of the present trace that the layers hold, as a pytree for `put_tensors` outside it."""
+    trace = functools.cache(lambda: jax.lax.iota("int32", 1)._trace)  # type: ignore[attr-defined]
+    kept = []
+    for i, name, value in _attributes(model):
+        tracers = [leaf for leaf in _leaves(value) if isinstance(leaf, jax.core.Tracer)]
+        if tracers and all(tracer._trace is trace() for tracer in tracers):  # One from inside a loop cannot be used.
+            pack = functools.partial(keras.tree.pack_sequence_as, keras.tree.map_structure(lambda _: 0, value))
+            kept.append((i, name, pack, keras.tree.flatten(value)))
+    return kept
+
+
+def put_tensors(model: Any, kept: list[Any]) -> None:
+    for i, name, pack, leaves in kept:
+        setattr(model._flatten_layers()[i], name, pack(leaves))
 
 
 def _attributes(model: Any) -> Iterator[tuple[int, str, Any]]:

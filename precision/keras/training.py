@@ -84,7 +84,8 @@ class _StatelessCall:
             run = functools.partial(type(layer).stateless_call, layer, *model, *args, **kwargs)
             with jax.named_scope(layer.name):
                 results = run()
-            return results, overflows.guards(layer, results[1], lambda: run()[1]) if is_float16 else None
+            tensors = attributes.take_tensors(layer)
+            return results, tensors, overflows.guards(layer, results[1], lambda: run()[1]) if is_float16 else None
 
         self._cast = casting.autocast(call, self.policy)
 
@@ -98,7 +99,8 @@ class _StatelessCall:
         if not self._model.built or list(map(len, own)) != list(map(len, given)):
             return type(self._model).stateless_call(self._model, *given, *args, **kwargs)  # It has errors for these.
         with keras.StatelessScope([pair for each in zip(own, given) for pair in zip(*each)]) as scope:
-            (outputs, others, *losses), guards = self._cast(own, *args, **kwargs)
+            (outputs, others, *losses), tensors, guards = self._cast(own, *args, **kwargs)
+        attributes.put_tensors(self._model, tensors)  # As `compute_loss` may read them.
         self._settings = None if is_staged else attributes.Settings(self._model)
         for i, guard in enumerate(guards or ()):
             if guard:

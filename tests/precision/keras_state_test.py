@@ -2,12 +2,13 @@
 
 import types
 
+import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import precision
 from jconv.testing import assert_close
-from tests.precision.keras_models import QUIET, ROWS, Case, Y, dense, keras, layers
+from tests.precision.keras_models import QUIET, ROWS, Case, Y, changes, dense, keras, layers
 
 ops = keras.ops
 WRAPS = precision.keras.autocast, lambda model: model
@@ -113,6 +114,43 @@ class StateTest(Case):
     def test_state_may_be_reset_to_infinity(self, update):
         got, want = (self.state(wrap, lambda: [Running(-np.inf, update)], [ROWS, ROWS]) for wrap in WRAPS)
         np.testing.assert_array_equal([got, want], -np.inf)
+
+
+class Keeping(keras.Layer):
+    def call(self, x):
+        self.parts = {"all": [x, (2 * x,)], "name": "x"}
+        return jax.checkpoint(self.inside)(x)
+
+    def inside(self, x):
+        self.unusable = x
+        return x
+
+
+class Penalised(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body, self.keeping = dense(), Keeping()
+
+    def call(self, x):
+        y = self.keeping(self.body(x))
+        self.penalty = ops.mean(y**2)
+        return y
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean((y - y_pred) ** 2) + self.penalty + ops.mean(self.keeping.parts["all"][1][0])
+
+
+class TensorTest(Case):
+    @parameterized.parameters(False, True)
+    def test_compute_loss_reads_what_call_kept(self, run_eagerly):
+        def run(wrap):
+            model = wrap(Penalised())
+            model.compile(keras.optimizers.SGD(0.1), run_eagerly=run_eagerly)
+            model(ROWS)
+            moves = changes(model, lambda: model.fit(ROWS / 4, Y / 4, epochs=2, shuffle=False, **QUIET))
+            return *moves, model.evaluate(ROWS, Y, **QUIET)
+
+        self.assert_moves_alike(*map(run, WRAPS))
 
 
 if __name__ == "__main__":
