@@ -23,6 +23,7 @@ SPLIT = {
     "jconv's own": lambda x, r, w, b: jconv.fused_conv(_joined(x, r), w, b, stride=2, activation="silu"),
     "one array twice": lambda x, w: conv(_joined(x, x), w[:, :, :8]),
     "a pad between": lambda x, r, w: jconv.conv(jnp.pad(_joined(x, r), ((0, 0), (0, 2), (1, 0), (0, 0))), w),
+    "an image at a time": lambda x, r, w: jax.vmap(lambda x, r: conv(_joined(x, r)[None], w)[0])(x, r),
     "channels first": lambda c, w: lax.conv(jnp.concatenate([c, 2 * c[:, :4]], 1), w.T, (1, 1), "SAME"),
 }
 LEFT = {

@@ -104,6 +104,7 @@ NORMS = {
     "keras group, channels first": (keras("GroupNormalization", groups=4, axis=1), f"group_norm {AFFINE}"),
     "jax": (lambda x: jax.nn.standardize(x), "layer_norm"),
     "a power": (llama, "rms_norm scale"),
+    "a power of 2.0": (lambda x: x * lax.rsqrt((x**2.0).mean(-1, keepdims=True) + 1e-6), "rms_norm"),
     "a quotient": (lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True), "layer_norm"),
     "unbiased": (lambda x: standard(x, ddof=1), "layer_norm scale"),
     "unit length": (lambda x: x / jnp.sqrt((x**2).sum(-1, keepdims=True) + 1e-9), "rms_norm scale"),
@@ -183,6 +184,10 @@ class PatternTest(PlainNormTestCase):
             self.assert_agree(jconv.accelerate(f), f, operands())
         else:
             self.assertEmpty(norms(jconv.accelerate(f), operands()))
+
+    def test_an_epsilon_outside_the_root_is_explained(self):
+        misses = jconv.explain(jconv.accelerate(unpacked(NEAR_MISSES["epsilon outside the root"])), operands()).misses
+        self.assertIn("its epsilon lies outside the root", [miss.reason for miss in misses])
 
     def test_autocast_has_it_read_and_write_half_between_two_products(self):
         f = lambda a: jax.nn.gelu(linen(nn.LayerNorm())(a["x"] @ jnp.eye(C) + a["c"], a["g"], a["b"])) @ jnp.eye(C)

@@ -19,11 +19,13 @@ def _resized(x, *factors):
 
 _doubled = lambda x: _resized(x, 1, 2, 2, 1)
 _layer = lambda a: conv(_doubled(a["x"]), a["w"])
-_broadcast = lambda x: jnp.broadcast_to(x[:, :, None, :, None], (2, 3, 2, 5, 2, 4)).reshape(2, 6, 10, 4)
+_widened = lambda x: jnp.broadcast_to(x, (2, 3, 2, 5, 2, 4)).reshape(2, 6, 10, 4)
 FOLDED = {
     "resize": _layer,
     "repeat": lambda a: conv(a["x"].repeat(2, 1).repeat(3, 2), a["w"]),
-    "broadcast": lambda a: conv(_broadcast(a["x"]), a["w"]),
+    "broadcast": lambda a: conv(_widened(a["x"][:, :, None, :, None]), a["w"]),
+    "a reshape and a broadcast": lambda a: conv(_widened(a["x"].reshape(2, 3, 1, 5, 1, 4)), a["w"]),
+    "tile": lambda a: conv(jnp.tile(a["x"][:, :, None], (1, 1, 2, 1, 1)).reshape(2, 6, 5, 4), a["w"]),
     "an even filter": lambda a: conv(_resized(a["x"], 1, 4, 1, 1), a["w"][:2]),
     "a pad between": lambda a: jconv.conv(jnp.pad(_doubled(a["x"]), ((0, 0), (0, 2), (1, 0), (0, 0))), a["w"]),
     "channels first": lambda a: lax.conv(_resized(a["x"].mT.swapaxes(1, 2), 1, 1, 2, 2), a["w"].T, (1, 1), "VALID"),
@@ -35,6 +37,8 @@ LEFT = {
     "strided": (lambda a: jconv.conv(_doubled(a["x"]), a["w"], stride=2), "strided"),
     "images too": (lambda a: conv(_resized(a["x"], 2, 2, 2, 1), a["w"]), "images"),
     "not a whole factor": (lambda a: conv(jax.image.resize(a["x"], (2, 7, 8, 4), "nearest"), a["w"]), ""),
+    "tiled rows": (lambda a: conv(jnp.tile(a["x"][:, :, None], (1, 2, 1, 1, 1)).reshape(2, 6, 5, 4), a["w"]), ""),
+    "other rows": (lambda a: conv(a["x"].reshape(2, 5, 3, 4).repeat(2, 1).reshape(2, 6, 5, 4), a["w"]), ""),
     "tiled": (lambda a: conv(jnp.broadcast_to(a["x"][:, None], (2, 2, 3, 5, 4)).reshape(2, 6, 5, 4), a["w"]), ""),
 }
 

@@ -30,6 +30,9 @@ def strided(x, w, padding="VALID"):
     return lax.conv_general_dilated(x, w, (2, 2), padding, None, None, ("NHWC", "HWIO", "NHWC"), groups)
 
 
+in_float32 = functools.partial(jconv.conv, groups=C, compute_dtype="float32")
+
+
 def names(f, *args):
     return collections.Counter(op.name for op in walk(f, *args))
 
@@ -44,6 +47,19 @@ class PaddingTest(FusionTestCase):
         f = unpacked(lambda x, w, v: strided(jnp.pad(x, [edges[:2] for edges in _EDGES]), v * w))
         self.assert_fuses(f, operands(), into=[])
         self.assertNotIn("pad", names(jconv.accelerate(f), operands()))
+
+    def test_across_the_axis_that_equinox_adds_to_each_image(self):
+        layer = libraries.require("equinox").nn.Conv2d(5, 5, 3, 2, groups=5, use_bias=False, key=jax.random.key(0))
+        f = jax.vmap(lambda x: layer(jnp.pad(jax.nn.silu(x), ((0, 0), (0, 1), (2, 1)))))
+        self.assert_fuses(f, operands()["x"], into="silu conv")
+        self.assertNotIn("pad", names(jconv.accelerate(f), operands()["x"]))
+
+    @parameterized.parameters((["float16"], True), (["bfloat16", "float16"], False), (["bfloat16", "float32"], False))
+    def test_across_a_cast_that_the_layer_makes_anyway(self, dtypes, is_taken):
+        cast = lambda x: functools.reduce(jnp.astype, dtypes, x)
+        f = unpacked(lambda x, w: strided(cast(lax.pad(x, 0.0, _EDGES)), cast(w)))
+        self.assertEqual("pad" not in names(jconv.accelerate(f), operands()), is_taken)
+        self.assert_agree(jconv.accelerate(f), f, operands(), rtol=1e-3)
 
     def test_any_batch_size_may_be_exported(self):
         x, w = operands(3)["x"], operands()["w"]
@@ -61,6 +77,8 @@ class PaddingTest(FusionTestCase):
         ("a crop", lambda x, w: strided(lax.pad(x, 0.0, (_NONE, (-1, 0, 0), _NONE, _NONE)), w, "SAME"), "crops"),
         ("wide", lambda x, w: strided(lax.pad(x, 0.0, (_NONE, (3, 0, 0), _NONE, _NONE)), w), "as wide as"),
         ("shared", lambda x, w: (padded := lax.pad(x, 0.0, _EDGES), strided(padded, w)), "another user"),
+        ("reshaped", lambda x, w: strided(lax.pad(x, 0.0, _EDGES).reshape(2, 9, 6, C), w), "another shape"),
+        ("rounded", lambda x, w: in_float32(lax.pad(x, 0.0, _EDGES).astype("bfloat16"), w), "another dtype"),
         ("pinned", lambda x, w: strided(precision.full_precision(lax.pad)(x, 0.0, _EDGES), w), "pinned"),
     )
     def test_a_near_miss_stays(self, f, reason):

@@ -12,7 +12,7 @@ from jax import lax
 
 from jconv import primitives
 from jconv.ir.program import Op, Value
-from jconv.transforms.fusion import card
+from jconv.transforms.fusion import card, steps
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite, is_split
 from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
 from jconv.transforms.fusion.pattern import Pattern
@@ -24,10 +24,11 @@ _CHANNELS = 64  # The tensor cores' kernels sum this many at a time.
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not isinstance(layer := Layer.of(op, graph), Layer) or not card.current():
         return None
-    join, spec, w = graph.producers.get(layer.x), layer.work.spec, layer.inputs[1]
-    if join is None or join.name != "concatenate" or layer.x.aval.shape != spec.x_shape:
+    joined, readers = steps.behind_moves(graph, op, layer.x)
+    join, spec, w = graph.producers.get(joined), layer.work.spec, layer.inputs[1]
+    if join is None or join.name != "concatenate" or joined.aval.shape != spec.x_shape:
         return None
-    if obstacle := _why_not(graph, op, layer, join) or _why_no_gain(graph, layer, join):
+    if obstacle := _why_not(graph, readers[0], layer, join) or _why_no_gain(graph, layer, join):
         return obstacle
     first, second = join.inputs
     joint, partial = first.aval.shape[spec.layout.x[1]], Value(layer.output.aval)
@@ -46,14 +47,15 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return finish.compute(arrays | {w: filters[1], partial: y})
 
     inputs = list(dict.fromkeys([first, *(value for value in finish.inputs if value is not partial)]))
-    return Rewrite(Fused(op.eqn, inputs, op.parent, outputs=finish.outputs, compute=compute), [join, *replaced], after)
+    fused = Fused(op.eqn, inputs, op.parent, outputs=finish.outputs, compute=compute)
+    return Rewrite(fused, [join, *readers[:-1], *replaced], after)
 
 
-def _why_not(graph: Graph, op: Op, layer: Layer, join: Op) -> str | None:
+def _why_not(graph: Graph, reader: Op, layer: Layer, join: Op) -> str | None:
     work, spec, w = layer.work, layer.work.spec, layer.inputs[1]
     if len(join.inputs) != 2 or join.params["dimension"] != spec.layout.x[1] or spec.groups > 1:
         return "it does not join the channels of just two arrays, or the layer after it is grouped"
-    if not graph.is_free(join) or not graph.only_feeds(layer.x, frozenset([op])):
+    if not graph.is_free(join) or not graph.only_feeds(join.outputs[0], frozenset([reader])):
         return "it is pinned, or has another user, for which it is copied anyway"
     has_more = {*work.operands} - {"x", "w", "bias"} or any(s.kind in ("scale", "residual") for s in layer.epilogue)
     if has_more or layer.prologue or work.has_prologue:

@@ -55,7 +55,7 @@ def moments_of(graph: Graph, y: Value, channels: Channels) -> list[Moment]:
                 waiting.append((result, channels.axis(result) or 0, power, divisor, True, is_centred))
             elif value.aval.dtype != jnp.float32 or getattr(result.aval, "dtype", None) != jnp.float32:
                 continue
-            elif is_whole and power == 1 and is_square(op):
+            elif is_whole and power == 1 and is_square(graph, op):
                 waiting.append((result, axis, 2, divisor, True, is_centred))
             elif is_centred and power == 1:
                 continue
@@ -93,7 +93,9 @@ def centres(graph: Graph, op: Op, axis: int) -> bool:
     return is_of_x and axis not in maker.params["axes"] and counts == [np.float32(x.aval.size // shape[axis])]
 
 
-def is_square(op: Op) -> bool:
+def is_square(graph: Graph, op: Op) -> bool:
+    if op.name == "pow":
+        return spellings.scalar(op.inputs[1], graph.producers) == 2
     is_product = op.name == "mul" and op.inputs[0] is op.inputs[1]
     return is_product or op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
 

@@ -107,6 +107,17 @@ def before_views(graph: Graph, value: Value) -> Value:
     return value
 
 
+def behind_moves(graph: Graph, reader: Op, value: Value, dtype: np.dtype | None = None) -> tuple[Value, list[Op]]:
+    """`value` before the views and the casts to `dtype` that only `reader` needs; and those ops, `reader` last."""
+    ops = [reader]
+    while (op := graph.producers.get(value)) and graph.is_free(op) and graph.only_feeds(value, frozenset(ops)):
+        is_cast = op.name == "convert_element_type" and dtype is not None and value.dtype == dtype
+        if not (fits_float32(op.inputs[0].dtype) if is_cast else op.name in VIEWS and _only_reshapes(op)):
+            break
+        value, ops = op.inputs[0], [op, *ops]
+    return value, ops
+
+
 def _only_reshapes(view: Op) -> bool:
     source, result = view.inputs[0], view.outputs[0]
     moves = view.params.get("dimensions" if view.name == "reshape" else "broadcast_dimensions") or ()

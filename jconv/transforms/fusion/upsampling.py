@@ -107,14 +107,28 @@ def _merged(graph: Graph, reshape: Op) -> tuple[Value, Sequence[int], list[Op]] 
     """`jnp.repeat` broadcasts along a new axis, and merges that with the one before."""
     x, ops = reshape.inputs[0], [reshape]
     axes, wide = list(range(x.aval.ndim)), x.aval.shape
-    while (op := graph.producers.get(x)) and op.name == "broadcast_in_dim":
-        x, axes, ops = op.inputs[0], [axes[i] for i in op.params["broadcast_dimensions"]], [*ops, op]
     shape = reshape.outputs[0].aval.shape
+    while len(axes) > len(shape) and (op := graph.producers.get(x)) and (places := _places(op)) is not None:
+        x, axes, ops = op.inputs[0], [axes[i] for i in places], [*ops, op]
     if len(axes) != len(shape) or axes[:1] != [0] or axes != sorted(axes):
         return None
     factors = [math.prod(wide[start + 1 : end]) for start, end in zip(axes, [*axes[1:], len(wide)])]
     is_whole = tuple(wide[i] for i in axes) == x.aval.shape and all(isinstance(f, int) for f in factors)
     return (x, factors, ops) if is_whole and tuple(n * f for n, f in zip(x.aval.shape, factors)) == shape else None
+
+
+def _places(op: Op) -> Sequence[int] | None:
+    """Where the axes of its operand lie in its result, if it only adds axes or widens those of 1."""
+    if op.name == "broadcast_in_dim":
+        return op.params["broadcast_dimensions"]
+    if op.name != "tile" and (op.name != "reshape" or op.params["dimensions"]):
+        return None
+    old, new = op.inputs[0].aval.shape, op.outputs[0].aval.shape
+    if op.name == "tile":
+        return range(len(old)) if all(n in (1, m) for n, m in zip(old, new)) else None
+    rest = iter(enumerate(new))
+    places = [next((i for i, m in rest if m == n), -1) for n in old]
+    return None if -1 in places else places
 
 
 def _known(graph: Graph, value: Value, depth: int = 12) -> np.ndarray | None:

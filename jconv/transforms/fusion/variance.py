@@ -17,7 +17,7 @@ from jconv.transforms.fusion.pattern import Pattern
 
 def _match(graph: Graph, op: Op) -> Rewrite | None:
     square, axes = graph.producers.get(op.inputs[0]), tuple(op.params["axes"])
-    if square is None or not moments.is_square(square) or (sub := graph.producers.get(square.inputs[0])) is None:
+    if not square or not moments.is_square(graph, square) or not (sub := graph.producers.get(square.inputs[0])):
         return None
     kept = [axis for axis in range(op.inputs[0].aval.ndim) if axis not in axes]
     if len(kept) != 1 or not all(map(graph.is_free, (op, square))) or not moments.centres(graph, sub, *kept):

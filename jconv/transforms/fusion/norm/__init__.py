@@ -72,7 +72,9 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
             return None
         if isinstance(outcome := _rewrite(reading, found, op), Rewrite):
             break
-    return outcome
+    (root,) = op.outputs
+    is_shifted = op.name == "sqrt" and root in reading.found and any(user.name == "add" for user in graph.users[root])
+    return outcome or ("its epsilon lies outside the root" if is_shifted else None)
 
 
 def _ops_between(reading: Reading, value: Value) -> set[Op] | None:

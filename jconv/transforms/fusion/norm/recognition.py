@@ -46,9 +46,10 @@ def input_of(graph: Graph, root: Op) -> Value | None:
         source = maker.inputs[0]
         is_move = maker.name in MOVES and source.aval.size == x.aval.size and holds(x.dtype, source.dtype)
         is_centring = is_squared and maker.name == "sub" and _is_a_statistic(graph, maker.inputs[1])
-        if not (is_move or is_centring or moments.is_square(maker)) or source.aval.size != x.aval.size:
+        is_square = moments.is_square(graph, maker)
+        if not (is_move or is_centring or is_square) or source.aval.size != x.aval.size:
             break
-        x, is_squared = source, (is_squared and is_move) or moments.is_square(maker)
+        x, is_squared = source, (is_squared and is_move) or is_square
     return x if polynomials.can_follow(x) else None
 
 
