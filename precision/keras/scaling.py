@@ -29,9 +29,11 @@ def wrap_optimizer(model: Any) -> None:
             wrapper.build(model.trainable_variables)
         _OURS.add(wrapper)
         _set_optimizer(model, wrapper)
-    elif wrapper.built and _has_collapsed(wrapper.step_counter.numpy(), wrapper.dynamic_scale.numpy()):
-        wrapper.step_counter.assign(0)
-        wrapper.dynamic_scale.assign(wrapper.initial_scale)
+    elif wrapper.built:
+        count, scale = wrapper.step_counter, wrapper.dynamic_scale
+        if scale._value is not None and _has_collapsed(count.numpy(), scale.numpy()):  # `fit` empties them as it runs.
+            count.assign(0)
+            scale.assign(wrapper.initial_scale)
     _adopt(wrapper)
 
 
@@ -56,11 +58,7 @@ def _adopt(wrapper: Any) -> None:
 def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[..., Any]]:
     """The wrapper's methods, for `owner`. It divides the gradients by its scale, whether or not the loss was
     multiplied. `used` holds the names that were called in any step so far: a part that is jitted runs only once."""
-    methods = {
-        "scale_loss": _scale_loss,
-        "stateless_apply": _stateless_apply,
-        "apply": type(wrapper).apply,
-    }
+    methods = {"scale_loss": _scale_loss, "stateless_apply": _stateless_apply, "apply": type(wrapper).apply}
 
     def watching(name: str, *args: Any, **kwargs: Any) -> Any:
         used.add(name)
