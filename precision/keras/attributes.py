@@ -31,6 +31,7 @@ class Settings:
 
 def take_tensors(model: Any) -> list[Any]:
     """The tensors of the present trace that the layers hold, as a pytree for `put_tensors` outside it."""
+    # JAX has no public way to tell whether a tracer's trace has ended.
     trace = functools.cache(lambda: jax.lax.iota("int32", 1)._trace)  # type: ignore[attr-defined]
     kept = []
     for i, name, value in _attributes(model):

@@ -51,11 +51,11 @@ def _set_optimizer(model: Any, optimizer: Any) -> None:
 
 def _adopt(wrapper: Any) -> None:
     if "exclude_from_weight_decay" not in vars(wrapper):
-        vars(wrapper).update(_watched(wrapper, "the training loop", set()))
+        vars(wrapper).update(_watched(wrapper, "the training loop", set(), may_scale_by_hand=True))
         vars(wrapper)["exclude_from_weight_decay"] = wrapper.inner_optimizer.exclude_from_weight_decay
 
 
-def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[..., Any]]:
+def _watched(wrapper: Any, owner: str, used: set[str], may_scale_by_hand: bool = False) -> dict[str, Any]:
     """The wrapper's methods, for `owner`. It divides the gradients by its scale, whether or not the loss was
     multiplied. `used` holds the names that were called in any step so far: a part that is jitted runs only once."""
     methods = {"scale_loss": _scale_loss, "stateless_apply": _stateless_apply, "apply": type(wrapper).apply}
@@ -63,10 +63,10 @@ def _watched(wrapper: Any, owner: str, used: set[str]) -> dict[str, Callable[...
     def watching(name: str, *args: Any, **kwargs: Any) -> Any:
         used.add(name)
         if "scale_loss" not in used:
-            raise ValueError(
-                f"{owner} does not scale its loss, so its gradients would be far too small. Call the optimiser's "
-                "scale_loss(loss) under a StatelessScope of its variables, or use bfloat16"
-            )
+            fix = "Call the optimiser's scale_loss(loss) under a StatelessScope of its variables, or use bfloat16"
+            if not may_scale_by_hand:
+                raise ValueError(f"{owner} does not scale its loss, so its gradients would be far too small. {fix}")
+            errors.warn(f"Unless {owner} scales its loss by hand, its gradients are far too small. {fix}")
         return methods[name](wrapper, *args, **kwargs)
 
     return {name: functools.partial(watching, name) for name in methods}

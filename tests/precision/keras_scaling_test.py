@@ -118,9 +118,10 @@ class OwnLoopTest(Case):
         model, reference = compiled(), plain()
         for each in (model, reference) * after_fit:
             fit(each, 1)
-        with self.assertRaisesRegex(ValueError, "the training loop does not scale its loss"):
+        with self.assertWarnsRegex(UserWarning, "Unless the training loop scales its loss by hand"):
             loop(model, scaled=False)
-        self.assert_moves_alike(loop(model, scaled=True), loop(reference, scaled=False))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            self.assert_moves_alike(loop(model, scaled=True), loop(reference, scaled=False))
 
     def test_scale_loss_needs_its_scope(self):
         class Unscoped(keras.Sequential):

@@ -4,6 +4,7 @@ import types
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import precision
@@ -140,6 +141,7 @@ class Penalised(keras.Model):
         return ops.mean((y - y_pred) ** 2) + self.penalty + ops.mean(self.keeping.parts["all"][1][0])
 
 
+@pytest.mark.every_jax
 class TensorTest(Case):
     @parameterized.parameters(False, True)
     def test_compute_loss_reads_what_call_kept(self, run_eagerly):
