@@ -108,6 +108,11 @@ class VarianceTest(FusionTestCase):
         assert_close(got, exact.var((0, 1, 2)), 1e-6)
         assert_close(slope, 2 * (exact - exact.mean((0, 1, 2))) / 120 * np.float64(normal(9, C)), 1e-3)
 
+    @parameterized.parameters(((), ["conv moments"]), ((3, 1, 1, 1), []))
+    def test_a_power_of_two_is_a_square_unless_it_broadcasts(self, shape, into):
+        f = unpacked(lambda x, w: (y := strided(x, w), (y ** jnp.full(shape, 2.0)).sum((0, 1, 2))))
+        self.assert_fuses(f, operands(batch=1), into=into)
+
     def sums_in_gradient(self, f):
         gradient = jax.jit(jax.grad(lambda x: f(x)[0])).lower(self.half(0)).as_text()
         return gradient.count("stablehlo.reduce(")

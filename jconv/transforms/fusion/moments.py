@@ -95,7 +95,8 @@ def centres(graph: Graph, op: Op, axis: int) -> bool:
 
 def is_square(graph: Graph, op: Op) -> bool:
     if op.name == "pow":
-        return spellings.scalar(op.inputs[1], graph.producers) == 2
+        base, power = op.inputs
+        return spellings.scalar(power, graph.producers) == 2 and base.aval.shape == op.outputs[0].aval.shape
     is_product = op.name == "mul" and op.inputs[0] is op.inputs[1]
     return is_product or op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
 
