@@ -1,5 +1,6 @@
 """What a model's layers keep in plain attributes, which a trace does not see."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -33,12 +34,14 @@ def take_tensors(model: Any) -> list[Any]:
     """The tensors of the present trace that the layers hold, as a pytree for `put_tensors` outside it."""
     # JAX has no public way to tell whether a tracer's trace has ended.
     trace = functools.cache(lambda: jax.lax.iota("int32", 1)._trace)  # type: ignore[attr-defined]
+    is_tracer = lambda leaf: isinstance(leaf, jax.core.Tracer)
+    has_ended = lambda leaf: is_tracer(leaf) and leaf._trace is not trace()  # That of a loop, or of an earlier call.
     kept = []
     for i, name, value in _attributes(model):
-        tracers = [leaf for leaf in _leaves(value) if isinstance(leaf, jax.core.Tracer)]
-        if tracers and all(tracer._trace is trace() for tracer in tracers):  # One from inside a loop cannot be used.
-            pack = functools.partial(keras.tree.pack_sequence_as, keras.tree.map_structure(lambda _: 0, value))
-            kept.append((i, name, pack, keras.tree.flatten(value)))
+        if any(is_tracer(leaf) and not has_ended(leaf) for leaf in _leaves(value)):
+            with contextlib.suppress(TypeError):  # A dict whose keys cannot be sorted is no pytree.
+                pack = functools.partial(keras.tree.pack_sequence_as, keras.tree.map_structure(lambda _: 0, value))
+                kept.append((i, name, pack, [None if has_ended(leaf) else leaf for leaf in keras.tree.flatten(value)]))
     return kept
 
 

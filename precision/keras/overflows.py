@@ -11,11 +11,8 @@ import numpy as np
 from jconv.ir import keras_state
 from jconv.ir.program import Program, Value
 
-# An infinity that goes into one of these may come out again.
-_PASSING = {
-    *("add", "sub", "mul", "neg", "convert_element_type", "copy", "stop_gradient", "select_n", "cond"),
-    *("broadcast_in_dim", "concatenate", "dynamic_update_slice", "pad", "reshape", "scatter", "squeeze", "transpose"),
-}
+# An infinity that is meant to go into one of these, as a mask's does into a softmax, is not meant to come out.
+_ENDING = {"exp", "exp2", "expm1", "logistic", "tanh", "erf", "dot_general", "conv_general_dilated"}
 
 Guard = Callable[[Any], Any] | None  # Which elements of a variable's new value are taken. Without one, all are.
 
@@ -50,6 +47,6 @@ def _written_infinities(program: Program) -> list[bool]:
 
     for op in program.ops:
         inside = any(any(_written_infinities(body.program)) for body in op.bodies)
-        if op.name in _PASSING and (inside or any(map(is_infinite, op.inputs))):
-            found.update(op.outputs)
+        if op.name not in _ENDING and (inside or any(map(is_infinite, op.inputs))):
+            found.update(value for value in op.outputs if jnp.issubdtype(value.dtype, jnp.floating))
     return list(map(is_infinite, program.outputs))

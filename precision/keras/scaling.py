@@ -102,7 +102,8 @@ def _stateless_apply(wrapper: Any, optimizer_variables: Any, grads: Any, trainab
     values[i], values[j] = jnp.maximum(count, 0), scale
     weights, new = own(values, grads, trainable_variables)
     climbs = (_has_collapsed(count, scale) | (new[j] > scale)) & (new[j] < wrapper.initial_scale)
-    streak = jnp.where(climbs, wrapper.dynamic_growth_steps - 1, new[i])  # At that count, a finite step doubles it.
+    due = int(min(wrapper.dynamic_growth_steps, jnp.iinfo(count.dtype).max)) - 1  # A finite step then doubles it.
+    streak = jnp.where(climbs, due, new[i])
     new[i], new[j] = jnp.where(new[j] < scale, jnp.minimum(count, 0) - 1, streak), jnp.maximum(new[j], floor)
     return weights, new
 

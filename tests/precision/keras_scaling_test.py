@@ -84,6 +84,14 @@ class RecoveryTest(Case):
 
 
 class SettingsTest(Case):
+    @parameterized.parameters(1e3, np.inf)
+    def test_the_steps_between_doublings_may_be_a_float(self, steps):
+        model = dense()
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), dynamic_growth_steps=steps)
+        model.compile(optimizer, "mse", steps_per_execution=2)
+        moves = (changes(each, lambda each=each: fit(each, 2)) for each in (precision.keras.autocast(model), plain()))
+        self.assert_moves_alike(*moves)
+
     def test_exclusions_from_weight_decay_reach_the_inner_optimiser(self):
         def moves(make):
             model = make(optimizer=keras.optimizers.SGD(0.1, weight_decay=1.0), loss=lambda y, p: 0 * p)

@@ -110,6 +110,8 @@ class StateTest(Case):
 
     @parameterized.named_parameters(
         ("where", lambda state, x: ops.where(state > 0, -np.inf, maximum(state, x))),
+        ("a maximum after it", lambda state, x: ops.maximum(ops.where(state > 0, -np.inf, maximum(state, x)), -np.inf)),
+        ("a window", lambda state, x: ops.append(maximum(state, x), ops.where(state > 0, -np.inf, 1.0))[2:]),
         ("cond", lambda state, x: ops.cond(state[0] > 0, lambda: ops.full((2,), -np.inf), lambda: maximum(state, x))),
     )
     def test_state_may_be_reset_to_infinity(self, update):
@@ -119,7 +121,9 @@ class StateTest(Case):
 
 class Keeping(keras.Layer):
     def call(self, x):
-        self.parts = {"all": [x, (2 * x,)], "name": "x"}
+        earlier = getattr(self, "parts", {}).get("all")
+        self.parts = {"all": [x, (2 * x,)], "name": "x", "earlier": earlier}
+        self.unsorted = {0: x, "x": x}
         return jax.checkpoint(self.inside)(x)
 
     def inside(self, x):
