@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import html
 import io
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -38,14 +37,12 @@ class Table:
             grid.add_column(text.Text(name), overflow="fold", no_wrap=is_a_name)
         for row in self.rows:
             grid.add_row(*map(text.Text, row))
+        parts = [text.Text(self.title) if self.title else None, grid if self.rows else None]
         buffer = io.StringIO()
         out = console.Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False, force_terminal=False)
-        if self.title:
-            out.out(_paragraph(self.title))
-        if self.rows:
-            out.print(grid)
-        for note in self.notes:
-            out.out(_paragraph(note))
+        for part in (*parts, *map(text.Text, self.notes)):
+            if part is not None:
+                out.print(part)
         return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
     def _repr_html_(self) -> str:
@@ -61,12 +58,6 @@ class Table:
         grid = f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>" if self.rows else ""
         title = element("p", self.title) if self.title else ""
         return f"<div>{title}{grid}{''.join(element('p', note) for note in self.notes)}</div>"
-
-
-def _paragraph(text: str) -> str:
-    """A word that is too long stays whole: it is a path or a piece of code, which the reader will want to copy."""
-    lines = (textwrap.fill(line, WIDTH, break_long_words=False, break_on_hyphens=False) for line in text.split("\n"))
-    return "\n".join(lines)
 
 
 class Printable:

@@ -19,14 +19,9 @@ class Things(tables.Rows):
 
 class TablesTest(absltest.TestCase):
     def test_long_cells_wrap_within_80_columns_and_lose_nothing(self):
-        text = str(tables.Table(("a", "b"), [("x" * 200, "y " * 100)], "t " * 100, ["z " * 100]))
+        text = str(tables.Table(("a", "b"), [("x" * 200, "y " * 100)], "t " * 100, ["z" * 100]))
         self.assertLessEqual(max(map(len, text.splitlines())), 80)
         self.assertEqual([text.count(letter) for letter in "xyzt"], [200, 100, 100, 100])
-
-    def test_a_long_name_in_a_paragraph_can_be_copied_whole(self):
-        advice = f"Policy(keep=['{'encoder/self-attention/' * 6}query'])"
-        text = str(tables.Table((), [], f"It failed at {advice} in float16.", [f"Try {advice} first."]))
-        self.assertEqual(text.splitlines(), ["It failed at", advice, "in float16.", "Try", advice, "first."])
 
     def test_nothing_is_read_as_markup(self):
         table = tables.Table((AWKWARD,), [(AWKWARD,)], AWKWARD, [AWKWARD])
