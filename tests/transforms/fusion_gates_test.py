@@ -1,5 +1,6 @@
 """Squeeze and excitation gives what it did, and keeps no float32 copy of its activation."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,16 +10,16 @@ import jconv
 import precision
 from benchmarks import models
 from tests import cases
-from tests.transforms.fusions import C, results, under_a_mesh, walk
+from tests.transforms.fusions import MEANS, C, results, under_a_mesh, walk
 from tests.transforms.programs import normal, relative_error
 
 
-def block(arrays, activation=jax.nn.silu, axes=(1, 2), between=lambda z: z):
+def block(arrays, activation=jax.nn.silu, axes=(1, 2), between=lambda z: z, squeeze=None):
     """A norm of a half array, its activation, and a gate from that activation's means."""
     x = arrays["x"].astype(jnp.promote_types(arrays["x"].dtype, "float32"))
     mean, gain, bias = (jnp.expand_dims(arrays[name], (0, *axes)) for name in "msb")
     h = activation(between((x - mean) * gain + bias))
-    return h * jax.nn.sigmoid(h.mean(axes, keepdims=True))
+    return h * jax.nn.sigmoid(squeeze(h) if squeeze else h.mean(axes, keepdims=True))
 
 
 def operands(shape=(2, 5, 6, C), mean=0):
@@ -53,6 +54,25 @@ class GatesTest(parameterized.TestCase):
         f, arrays = lambda arrays: block(arrays, activation, axes), operands(shape, mean)
         self.assertEqual(passes(jconv.accelerate(f), arrays), 2)
         self.assert_right(lambda f: jax.value_and_grad(lambda a: (f(a) ** 2).sum()), f, arrays)
+
+    @parameterized.parameters(*MEANS)
+    def test_other_spellings_of_the_mean(self, name):
+        f = lambda arrays: block(arrays, squeeze=MEANS[name])
+        self.assertEqual(passes(jconv.accelerate(f), operands()), 2)
+        self.assert_right(lambda f: jax.value_and_grad(lambda a: (f(a) ** 2).sum()), f, operands())
+
+    @parameterized.parameters(
+        lambda h: nn.avg_pool(h, (4, 6), (4, 6)),
+        lambda h: nn.avg_pool(h, (5, 6), (5, 6), ((1, 0), (0, 0))),
+        lambda h: nn.avg_pool(h, (1, 6), (5, 1)),
+        lambda h: (h.mean(1, keepdims=True) / jnp.arange(1, 7)[:, None]).mean(2, keepdims=True),
+        lambda h: (rows := h.mean(1, keepdims=True)).mean(2, keepdims=True) + rows[:, :, :1],
+        lambda h: h.mean(1).astype("bfloat16").astype(h.dtype).mean(1)[:, None, None],
+    )
+    def test_what_is_no_sum_over_each_image(self, squeeze):
+        f = lambda arrays: block(arrays, squeeze=squeeze)
+        self.assertEqual(passes(jconv.accelerate(f), operands()), 1)
+        self.assertLess(relative_error(jconv.accelerate(f)(operands()), f(operands())), 1e-5)
 
     def test_other_derivatives_and_vmap(self):
         def every(f):

@@ -12,7 +12,7 @@ import jconv
 import precision
 from benchmarks import models
 from jconv.planning import plans
-from tests.transforms.fusions import C, FusionTestCase, conv, fused, operands, under_a_mesh
+from tests.transforms.fusions import MEANS, C, FusionTestCase, conv, fused, operands, under_a_mesh
 from tests.transforms.programs import normal, relative_error
 
 
@@ -47,6 +47,15 @@ class SqueezeTest(FusionTestCase):
     def test_values_and_gradients(self, f):
         self.assert_fuses(f, halves(), into="conv squeeze", rtol=2e-3)
         self.assertLess(relative_error(jax.jit(jconv.accelerate(f))(halves()), f(halves())), 1e-3)
+
+    @parameterized.product(name=list(MEANS), is_activated=(False, True))
+    def test_other_spellings_of_the_mean(self, name, is_activated):
+        def f(a):
+            h = conv(a["x"], a["w"]).astype("float32")
+            h = jax.nn.silu(h * a["s"] + a["b"]) if is_activated else h
+            return h * jax.nn.sigmoid(MEANS[name](h))
+
+        self.assert_fuses(f, halves(), into="conv squeeze", rtol=2e-3)
 
     def test_a_gradient_takes_the_sums_apart(self):
         rows = jconv.explain(jax.grad(lambda a: jconv.accelerate(after_a_norm)(a).sum()), halves(2048))

@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +74,21 @@ def under_a_mesh(kind):
 
 def unpacked(f):
     return lambda arrays: f(**{name: arrays[name] for name in f.__code__.co_varnames[: f.__code__.co_argcount]})
+
+
+def _by_equinox(pool):
+    return lambda h: jnp.moveaxis(jax.vmap(pool(h.shape[1:3]))(jnp.moveaxis(h, 3, 1)), 1, 3)
+
+
+# Each image's mean, of a channels-last array, with its axes kept.
+MEANS = {
+    "axis by axis": lambda h: h.mean(1).mean(1)[:, None, None],
+    "transposed between the stages": lambda h: h.mean(2).T.mean(1).T[:, None, None],
+    "one window": lambda h: nn.avg_pool(h, h.shape[1:3]),
+    "a window, then a mean": lambda h: nn.avg_pool(h, (h.shape[1], 1)).mean(2, keepdims=True),
+    "Equinox's AvgPool2d": _by_equinox(eqx.nn.AvgPool2d),
+    "Equinox's AdaptiveAvgPool2d": _by_equinox(lambda _: eqx.nn.AdaptiveAvgPool2d(1)),
+}
 
 
 def statistics(y):

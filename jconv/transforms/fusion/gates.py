@@ -18,7 +18,7 @@ from jconv.primitives import sharding
 from jconv.primitives.excitation import excited, squeezed
 from jconv.primitives.requests import why_no_kernel_for
 from jconv.squeezes import Squeeze
-from jconv.transforms.fusion import affine, card, dense, epilogue, steps
+from jconv.transforms.fusion import affine, card, dense, epilogue, steps, sums
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
 from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
 from jconv.transforms.fusion.pattern import Pattern
@@ -27,20 +27,23 @@ from jconv.transforms.fusion.steps import Channels, Step
 
 @dataclasses.dataclass(eq=False)
 class FusedSqueeze(Fused):
-    """It sums what `run` makes of its first input, over the axes of its `eqn`."""
+    """It is the `total` of what `run` makes of its first input."""
 
+    total: sums.Sum = dataclasses.field(kw_only=True)
     run: list[Step] = dataclasses.field(kw_only=True)
     channels: Channels = dataclasses.field(kw_only=True)
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
-    h, *gate = steps.whole_first(op)
-    shape = h.aval.shape
     if not card.current() or not graph.is_free(op) or op.is_backward:
         return None
+    if not (total := sums.ending_at(graph, op)) and op.name != "mul":
+        return None
+    h, *gate = [total.source.value] if total else steps.whole_first(op)
+    shape, ops = h.aval.shape, total.ops if total else [op]
     if not all(isinstance(n, int) and n for n in shape):
         return None
-    axes = [i for i, n in enumerate(gate[0].aval.shape) if n == 1] if gate else op.params["axes"]
+    axes = total.axes if total else [i for i, n in enumerate(gate[0].aval.shape) if n == 1]
     kept = [i for i, n in enumerate(shape) if i not in axes and n > 1]
     if len(kept) != 2 or not any(shape[i] > 1 for i in axes) or (gate and shape != op.outputs[0].aval.shape):
         return None
@@ -55,6 +58,8 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
         return "its norm's input is no half array in memory"
     for why in filter(None, [affine.why_not(graph, run), *(steps.why_not_in_kernel(graph, s, dtype) for s in run)]):
         return why
+    if total and (rounding := total.why_not_in_kernel(graph, dtype)):
+        return rounding
     (result,), ends = op.outputs, (sum(kept) - axis, axis)
     if x.aval.sharding.spec != (result if gate else h).aval.sharding.spec:
         return "a mesh splits its input and its result differently"
@@ -73,13 +78,14 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
             *(jnp.moveaxis(jnp.asarray(arrays[each], jnp.float32), ends, (0, -1)) for each in gate),
         )
         out = jnp.moveaxis((excited if gate else squeezed)(work, chosen, *operands), (0, -1), ends)
-        return [(out if gate else out.squeeze(axes)).astype(graph.dtypes.stored(result))]
+        stored = graph.dtypes.stored(result)
+        return [total.finish(out, stored) if total else out.astype(stored)]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
     cast = graph.producers[h]  # `jnp.mean` widens a half array. Left in place, that would count as a reader.
-    owns_cast = graph.before_widening(h) is not h and graph.is_free(cast) and graph.only_feeds(h, frozenset([op]))
-    ops = [op, cast] if owns_cast else [op]
-    kind = Fused if gate else functools.partial(FusedSqueeze, run=run, channels=Channels.of(shape, axis))
+    owns_cast = graph.before_widening(h) is not h and graph.is_free(cast) and graph.only_feeds(h, frozenset(ops))
+    ops = [cast, *ops] if owns_cast else ops
+    kind = functools.partial(FusedSqueeze, total=total, run=run, channels=Channels.of(shape, axis)) if total else Fused
     return Rewrite(kind(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
 
 
@@ -88,5 +94,5 @@ def _is_depthwise(graph: Graph, op: Op | None) -> bool:
     return isinstance(layer, Layer) and not layer.work.spec.is_dense
 
 
-SQUEEZE = Pattern("gate", ("reduce_sum",), _match)
+SQUEEZE = Pattern("gate", sums.ROOTS, _match)
 PRODUCT = Pattern("gate", ("mul",), _match)

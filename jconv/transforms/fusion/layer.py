@@ -23,6 +23,7 @@ from jconv.transforms.fusion import affine, dense
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph, Rewrite, fits_float32
 from jconv.transforms.fusion.moments import Moment, moments_of
 from jconv.transforms.fusion.steps import Channels, Step, after, operands_of, ops_of
+from jconv.transforms.fusion.sums import Sum
 from jconv.work import SQUEEZE, Work
 
 CONVOLUTIONS = ("conv_general_dilated", primitives.forward_p.name, primitives.fused_p.name, "fused")
@@ -62,7 +63,7 @@ class Layer:
     moments: Sequence[Moment] = ()
     given: Sequence[Value] = ()  # The forms of the prologue's result that other ops read too.
     squeeze: Sequence[Step] = ()  # What its output goes through on the way to `pooled`.
-    pooled: Value | None = None  # The sums over each image.
+    pooled: Sum | None = None  # Over each image.
 
     @classmethod
     def of(cls, op: Op, graph: Graph) -> Layer | str | None:
@@ -152,7 +153,8 @@ class Layer:
         """One op in place of `op`, which is this layer, and of its new steps."""
         new = dataclasses.replace(self, **changes)
         inputs = list(dict.fromkeys([new.x, *new.inputs[1:], *new.step_operands]))
-        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given, *filter(None, [new.pooled])]
+        outputs = [new.y, *(moment.op.outputs[0] for moment in new.moments), *new.given]
+        outputs += [new.pooled.result.value] if new.pooled else []
         compute = functools.partial(new._compute, graph.dtypes)
         fused = FusedLayer(self.op.eqn, inputs, self.op.parent, outputs=outputs, compute=compute, layer=new)
         fused.unrounded = ops_of([step for step in new.prologue if step.computes][:-1])
@@ -200,11 +202,8 @@ class Layer:
         y, *rest = primitives.convolve_fused(**operands, **self._settings, spec=spec, options=self.options)
         as_value = lambda array, value: array.reshape(value.aval.shape).astype(dtypes.stored(value))
         moments = (each.read(rest[:2], y, spec.layout.y[1]) for each in self.moments)
-        return [
-            as_value(y, self.y),
-            *moments,
-            *(as_value(rest[-1], value) for value in filter(None, [*self.given, self.pooled])),
-        ]
+        pooled = [self.pooled.finish(rest[-1], dtypes.stored(self.pooled.result.value))] if self.pooled else []
+        return [as_value(y, self.y), *moments, *(as_value(rest[-1], value) for value in self.given), *pooled]
 
 
 def _activation(steps: Sequence[Step]) -> str | None:

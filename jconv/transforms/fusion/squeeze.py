@@ -1,7 +1,7 @@
 """The squeeze of a depthwise layer's output goes into that layer's kernel, unless it needs the batch's statistics."""
 
 from jconv.ir.program import Op
-from jconv.transforms.fusion import card, steps
+from jconv.transforms.fusion import card, steps, sums
 from jconv.transforms.fusion.gates import FusedSqueeze
 from jconv.transforms.fusion.graph import Graph, Rewrite
 from jconv.transforms.fusion.layer import ROOTS, Layer
@@ -11,26 +11,30 @@ from jconv.transforms.fusion.steps import Channels
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     """Of a norm's activation, which `gates` has made one op, or of the output itself."""
-    is_plain = op.name == "reduce_sum" and graph.is_free(op) and graph.dtypes.stored(op.outputs[0]) == "float32"
-    if not card.current() or op.is_backward or not (is_plain or isinstance(op, FusedSqueeze)):
+    if not card.current() or op.is_backward:
         return None
-    x = graph.before_widening(op.inputs[0])
+    if isinstance(op, FusedSqueeze):
+        total, x, ops = op.total, op.inputs[0], list[Op]([op])
+    elif (plain := sums.ending_at(graph, op)) and graph.dtypes.stored(op.outputs[0]) == "float32":
+        total, x, ops = plain, graph.before_widening(plain.source.value), plain.ops
+    else:
+        return None
     y = steps.before_views(graph, x)
     maker = graph.producers.get(y)
     if maker is None or maker.name not in ROOTS or not isinstance(layer := Layer.of(maker, graph), Layer):
         return None
-    if layer.y is not y or layer.pooled or not _sums_each_image(layer, x.aval.shape, op.eqn.params["axes"]):
+    if layer.y is not y or layer.pooled or not _sums_each_image(layer, x.aval.shape, total.axes):
         return None
     if layer.work.spec.is_dense:
-        return None if is_plain else "only a depthwise layer's kernel sums over each image"
+        return "only a depthwise layer's kernel sums over each image" if isinstance(op, FusedSqueeze) else None
     run, channels = (op.run, op.channels) if isinstance(op, FusedSqueeze) else ([], layer.y_channels)
     if channels != layer.y_channels:
         return "its norm is not along the layer's channels"
-    changes = {"squeeze": run, "pooled": op.outputs[0]}
+    changes = {"squeeze": run, "pooled": total}
     fused, replaces, after = layer.extended(graph, maker, **changes)
-    if layer.moments or not graph.can_apply(rewrite := Rewrite(fused, [*replaces, op], [*after, op])):
+    if layer.moments or not graph.can_apply(rewrite := Rewrite(fused, [*replaces, *ops], [*after, op])):
         return "it must wait for statistics of the layer's output"
-    return layer.why_no_kernel(**changes) or rewrite
+    return total.why_not_in_kernel(graph, layer.work.spec.compute_dtype) or layer.why_no_kernel(**changes) or rewrite
 
 
 def _sums_each_image(layer: Layer, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
@@ -40,4 +44,4 @@ def _sums_each_image(layer: Layer, shape: tuple[int, ...], axes: tuple[int, ...]
     return not spec.is_symbolic and kept(shape, axes) == kept(spec.y_shape, spec.layout.y[2:])
 
 
-PATTERN = Pattern("squeeze", ("fused", "reduce_sum"), _match)
+PATTERN = Pattern("squeeze", ("fused", *sums.ROOTS), _match)
