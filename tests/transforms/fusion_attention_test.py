@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.interpreters import mlir
 
@@ -40,6 +41,20 @@ def _by_hand(steps, after=lambda weights: weights, axis=-1):
     return f
 
 
+def _where(steps=lambda s, a, mask: s):
+    """Its mask is given to the softmax, which makes zeros of a row that is wholly masked."""
+
+    def f(a, mask):
+        q, k, v = (a[name].swapaxes(1, 2) for name in "qkv")
+        return jax.nn.softmax(steps(q @ k.mT / 4, a, mask), where=mask) @ v
+
+    return f
+
+
+def _zeroed(hide, zero):
+    return lambda a, mask: _by_hand(lambda s, a, mask: hide(mask, s), lambda w: jnp.where(zero(mask), w, 0))(a, mask)
+
+
 def _equinox(a, mask):
     attend = libraries.require("equinox").nn._attention.dot_product_attention
     return jax.vmap(jax.vmap(attend, (1, 1, 1, None), 1))(a["q"], a["k"], a["v"], mask[:, 0])
@@ -67,10 +82,18 @@ FORMS = {
     "a mask of -1e4": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e4)),
     "a mask of -1e9, then a bias": _by_hand(lambda s, a, mask: jnp.where(mask, s, -1e9) + a["bias"]),
     "a bias for each image": _by_hand(lambda s, a, mask: s - a["bias"].reshape(B, 1, T, T)),
+    "where=": _where(),
+    "where=, and a bias": _where(lambda s, a, mask: s + a["bias"]),
+    "where=, after the same mask": _where(lambda s, a, mask: jnp.where(mask, s, -jnp.inf)),
+    "where=, of queries": lambda a, mask: _where()(a, mask[..., :1]),
+    "hidden weights set to zero": _zeroed(lambda mask, s: jnp.where(mask, s, -jnp.inf), lambda mask: mask),
     "a learned scale": _by_hand(lambda s, a, mask: a["gain"] * s),
 }
 MISSES = {
     "dropout": (_by_hand(lambda s, a, mask: s, lambda weights: weights * (np.arange(T) % 2)), "dropout"),
+    "other weights set to zero": (_zeroed(lambda mask, s: jnp.where(mask, s, -jnp.inf), jnp.flip), "dropout"),
+    "zeros after a finite mask": (_zeroed(lambda mask, s: jnp.where(mask, s, -1e9), lambda mask: mask), "dropout"),
+    "zeros without a mask": (_zeroed(lambda mask, s: s, lambda mask: mask), "dropout"),
     "a soft cap": (_by_hand(lambda s, a, mask: jnp.tanh(s)), "not a product with only"),
     "a mask of zeros": (_by_hand(lambda s, a, mask: jnp.where(mask, s, 0)), "not a product with only"),
     "a softmax over queries": (_by_hand(lambda s, a, mask: s, axis=-2), "do not pair"),
@@ -141,6 +164,25 @@ class AttentionTest(_TestCase):
         self.assertEqual(np.isnan(want[0, :, 3]).all(), fill == -np.inf)
         np.testing.assert_allclose(got, want, atol=5e-3)
 
+    @pytest.mark.every_jax
+    def test_rows_of_a_softmax_with_where(self):
+        """One is wholly masked, and holds NaN. The bias hides all that the mask keeps of another."""
+        f, (a, mask) = FORMS["where=, and a bias"], _operands()
+        a["q"], a["bias"] = a["q"].at[0, 3].set(np.nan), a["bias"].at[0, 0, 5, -2:].set(-np.inf)
+        self.assertEqual(_count(precision.autocast(f), a, mask), 1)
+        got, want = (np.asarray(jax.jit(g)(a, mask)) for g in (precision.autocast(f), f))
+        np.testing.assert_array_equal(got[0, :, 3], 0)
+        self.assertTrue(np.isnan(want[1, 0, 5]).all())
+        np.testing.assert_allclose(got, want, atol=5e-3)
+
+    def test_a_sum_under_another_mask_is_no_softmax(self):
+        def f(a, mask):
+            q, k, v = (a[name].swapaxes(1, 2) for name in "qkv")
+            powers = jnp.exp(jnp.where(mask, q @ k.mT / 4, -jnp.inf))
+            return powers / powers.sum(-1, keepdims=True, where=np.arange(T) > 3) @ v
+
+        self.assertEqual(_count(precision.autocast(f), *_operands()), 0)
+
     @parameterized.product(fill=(-1e4, -1e6, -1e9), is_masked_first=(False, True))
     def test_rows_that_a_mask_and_a_bias_hide_between_them(self, fill, is_masked_first):
         causal, padded = lambda s: jnp.where(np.tri(T, dtype=bool), s, fill), lambda s: s + fill * (jnp.arange(T) < 8)
@@ -155,7 +197,9 @@ class AttentionTest(_TestCase):
         a["q"], a["v"] = a["q"].at[0, 1, 0, 0].set(np.nan), a["v"].at[1, 2, 1, 3].set(np.nan)
         np.testing.assert_allclose(*(jax.jit(f)(a, mask) for f in (precision.autocast(_plain), _plain)), atol=5e-3)
 
-    @parameterized.parameters("Flax, with a bias and a mask", "jax.nn, causal and masked", "a mask of keys", "grouped")
+    @parameterized.parameters(
+        "Flax, with a bias and a mask", "jax.nn, causal and masked", "a mask of keys", "grouped", "where="
+    )
     def test_a_mask_hides_a_nan_in_a_key(self, name):
         grouped = lambda a, mask: jax.nn.dot_product_attention(a["q"], a["k"][:, :, :1], a["v"][:, :, :1], None, mask)
         f, (a, mask) = FORMS.get(name, grouped), _operands()

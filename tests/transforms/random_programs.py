@@ -215,7 +215,10 @@ def _excited(h, draw):
     """The gate may lie along other axes, and the gated array may be read again."""
     y = draw.pick(draw.norm, draw.norm, draw.affine, lambda y: y + h)(draw.pick(draw.copy, draw.depthwise)(h))
     y, axes = draw.activation(y), draw.pick(*[draw.others[1:]] * 4, draw.others[:2], draw.others[2:])
-    gate = jax.nn.sigmoid(y.mean(axes, keepdims=True))
+    pooled = lambda taps: lax.reduce_window(y, 0.0, lax.add, *[[taps if i in axes else 1 for i in range(4)]] * 2) / 16
+    staged = lambda between: between(y.mean(axes[0], keepdims=True)).mean(axes[1:], keepdims=True)
+    means = lambda: pooled(N), lambda: pooled(3), lambda: staged(lambda m: m), lambda: staged(jnp.transpose)
+    gate = jax.nn.sigmoid(draw.pick(*[lambda: y.mean(axes, keepdims=True)] * 4, *means)())
     gated = draw.pick(lambda: y * gate, lambda: y * gate, lambda: gate * y, lambda: y + gate)()
     out = draw.dense(draw.pick(lambda y: y, lambda y: y, lambda y: y, draw.activation)(gated))
     return draw.pick(lambda: out, lambda: draw.norm(out), lambda: out + gated, lambda: out + y)()
@@ -240,6 +243,8 @@ def _attention(h, draw):
         logits = draw.pick(*steps, *steps, *misses, jnp.transpose)(logits)
     powers = jnp.exp(logits - logits.max(draw.pick(1, 1, 1, 0), keepdims=True))
     weights = powers / powers.sum(draw.pick(1, 1, 1, 0), keepdims=draw.pick(True, True, True, False))
+    where = draw.pick(mask, mask, mask.T)
+    weights = draw.pick(weights, weights, jax.nn.softmax(logits, where=where), jnp.where(where, weights, 0))
     return (draw.pick(weights, weights, weights, weights.T) @ v).reshape(SHAPE)
 
 

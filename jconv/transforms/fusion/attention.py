@@ -49,10 +49,13 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
     if first is None:
         return second and "its logits are not a product with only scales, biases and masks of -1e4 or less"
     scores, products, steps = first
-    if second is None:
+    last = [Term.of(graph, s.term) for s in steps[-1:] if s.kind == "mask" and s.keeps and s.fill == -math.inf]
+    if second is None or any(mask not in last for mask in second[2]):
         is_batched = scores.params["dimension_numbers"][1][0]
         return "its weights have another user, or a step such as dropout" if is_batched else None
-    mixing, weights = second
+    mixing, weights, masks = second
+    if masks:
+        steps[-1] = steps[-1]._replace(empties=True)
     if not (factors := _factors(scores, products, keys)) or not (mixed := _mixed(mixing, weights, factors[1], keys)):
         return "its products do not pair queries, keys and values along one axis each"
     (q, k), (v, y), ops = factors, mixed, frozenset([*reader.ops, scores, mixing])
@@ -95,14 +98,21 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
     return Rewrite(fused, ops, [mixing])
 
 
-def _next_product(graph: Graph, weights: Named, passed: list[Op]) -> tuple[Op, Named] | None:
+def _next_product(graph: Graph, weights: Named, passed: list[Op]) -> tuple[Op, Named, list[Term]] | None:
+    """With its operand, and the masks that write zeros into the weights on the way."""
+    masks = list[Term]()
     while len(users := graph.users[weights.value]) == 1:
-        if users[0].name == "dot_general":
-            return users[0], weights
-        if (moved := axes.result(users[0], weights)) is None:
+        (op,) = users
+        if op.name == "dot_general":
+            return op, weights, masks
+        if softmax.is_mask(graph, op, 0):
+            masks.append(Term.of(graph, Named.of(op.inputs[0], weights.names)))
+            weights = Named(op.outputs[0], weights.names)
+        elif moved := axes.result(op, weights):
+            weights = moved
+        else:
             break
-        weights = moved
-        passed.append(users[0])
+        passed.append(op)
     return None
 
 
@@ -207,7 +217,10 @@ def _attend(
         lengths = q.shape[len(batch)], k.shape[len(batch)]
         biases.append(jnp.broadcast_to(bias, shape + own + lengths).reshape(*shape, -1, *lengths))
     result = attention.attend(*map(merged, (q, k, v)), *biases, scale=scale)
-    return axes.arranged(result.reshape(q.shape), q_order, y.names)
+    result = result.reshape(q.shape)
+    if shifts and shifts[-1][0].empties:
+        result = result * by_query(shifts[-1][1].any(-1, keepdims=True)).astype(dtype)
+    return axes.arranged(result, q_order, y.names)
 
 
 def _sees(is_kept: jax.Array, by_key: jax.Array, dtype: Any) -> jax.Array:
@@ -225,6 +238,7 @@ def _one_bias(steps: Sequence[tuple[Step, jax.Array]], dtype: Any) -> tuple[jax.
     for step, term in steps:
         if step.kind == "mask":
             bias, is_kept = jnp.where(term == step.keeps, bias, step.fill), is_kept & (term == step.keeps)
+            bias = jnp.where(term.any(-1, keepdims=True), bias, 0) if step.empties else bias
         else:
             bias = (bias + (term if step.kind == "add" else -term)).astype(step.dtype).astype(jnp.float32)
     peak = lax.stop_gradient(bias.max(-1, keepdims=True))

@@ -25,6 +25,7 @@ class Step(NamedTuple):
     dtype: Any  # That of the logits there.
     keeps: bool = True
     fill: float = 0
+    empties: bool = False  # The weights that it hides are set to zero, so a row that it wholly hides is no NaN.
 
 
 class Reader:
@@ -54,23 +55,31 @@ class Reader:
         above, below = self.operands(div, named)
         exp, powers = self.origin(above)
         total = self._reduction("reduce_sum", below)
-        if (
-            exp is None
-            or exp.name != "exp"
-            or total is None
-            or total[0] != powers
-            or set(powers.long) != set(self._names)
-        ):
+        if exp is None or exp.name != "exp" or total is None or set(powers.long) != set(self._names):
             return None
+        summed, where = self.before_mask(total[0], 0)  # `softmax(where=)` masks the sum and the maximum once more.
         op, logits = self.origin(self.operands(exp, powers)[0])
         if op is not None and op.name == "sub":
             ahead = Reader(self._graph, self._names)
             shifted, shift = ahead.operands(op, logits)
             shifted = ahead.origin(shifted)[1]
-            if ahead._reduction("reduce_max", shift, ("stop_gradient",)) == (shifted, total[1]):
+            peak = ahead._reduction("reduce_max", shift, ("stop_gradient",))
+            if peak and peak[1] == total[1] and ahead.before_mask(peak[0], -math.inf) == self._hidden(shifted):
                 self.ops += ahead.ops
-                return shifted, total[1]
-        return logits, total[1]
+                logits = shifted
+        return (logits, total[1]) if summed == powers and where in (None, self._hidden(logits)[1]) else None
+
+    def before_mask(self, named: Named, fill: float) -> tuple[Named, "Term | None"]:
+        """What a value was before `jnp.where(mask, _, fill)`, and that mask. Or itself."""
+        op = self._graph.producers.get(named.value)
+        if op is None or not is_mask(self._graph, op, fill):
+            return named, None
+        mask, _, kept = self.operands(op, named)
+        return self.origin(kept)[1], Term.of(self._graph, mask)
+
+    def _hidden(self, logits: Named) -> tuple[Named, "Term | None"]:
+        """A look ahead, which passes no op."""
+        return Reader(self._graph, self._names).before_mask(logits, -math.inf)
 
     def product(self, logits: Named, depth: int = _MOST_STEPS) -> tuple[Op, Named, list[Step]] | None:
         """The matrix product that the logits come from, its result, and the steps from there, in order."""
@@ -91,7 +100,7 @@ class Reader:
         if op.name in ("mul", "add", "div", "sub"):
             orders = [operands, operands[::-1]] if op.name in ("mul", "add") else [operands]
             return [(logits, Step(op.name, term, dtype)) for logits, term in orders]  # type: ignore[arg-type]
-        if op.name != "select_n" or operands[0].value.dtype != bool or len(operands) != 3:
+        if not _is_where(op):
             return []
         fills = [number(self._graph, operands[2 - kept].value) for kept in (0, 1)]
         masks = [(kept, fill) for kept, fill in enumerate(fills) if fill is not None and fill <= MASKED]
@@ -108,6 +117,15 @@ class Reader:
         (missing, *others), axis = [n for n in self._names if n not in reduced.names] or [None], op.params["axes"][0]
         names = (*reduced.names[:axis], missing, *reduced.names[axis:])
         return None if others or missing is None else (self.origin(Named.of(op.inputs[0], names), through)[1], missing)
+
+
+def _is_where(op: Op) -> bool:
+    return op.name == "select_n" and op.inputs[0].dtype == bool and len(op.inputs) == 3
+
+
+def is_mask(graph: Graph, op: Op, fill: float) -> bool:
+    """Whether `op` is `jnp.where(mask, _, fill)`."""
+    return _is_where(op) and number(graph, op.inputs[1]) == fill
 
 
 def number(graph: Graph, value: Value) -> float | None:
