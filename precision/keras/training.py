@@ -85,7 +85,8 @@ class _StatelessCall:
             with jax.named_scope(layer.name):
                 results = run()
             tensors = attributes.take_tensors(layer)
-            return results, tensors, overflows.guards(layer, results[1], lambda: run()[1]) if is_float16 else None
+            old, trace = map(keras_state.value_in_scope, model[1]), jax.make_jaxpr(lambda: run()[1])
+            return results, tensors, overflows.guards(layer, list(old), results[1], trace) if is_float16 else None
 
         self._cast = casting.autocast(call, self.policy)
 
@@ -102,9 +103,8 @@ class _StatelessCall:
             (outputs, others, *losses), tensors, guards = self._cast(own, *args, **kwargs)
         attributes.put_tensors(self._model, tensors)  # As `compute_loss` may read them.
         self._settings = None if is_staged else attributes.Settings(self._model)
-        for i, guard in enumerate(guards or ()):
-            if guard:
-                others[i] = jnp.where(guard(others[i]), others[i], scope.get_current_value(own[1][i]))
+        if guards:
+            others = overflows.guarded(guards, list(map(scope.get_current_value, own[1])), others)
         return outputs, others, *losses
 
 
@@ -134,4 +134,6 @@ def _install(model: Any, policy: Policy) -> None:
         return result
 
     model.compile, model.train_step = compile, train_step
+    compute_loss = overflows.guarded_compute_loss if policy.dtype == jnp.float16 else type(model).stateless_compute_loss
+    model.stateless_compute_loss = functools.partial(compute_loss, model)
     (scaling.wrap_optimizer if policy.dtype == jnp.float16 else scaling.unwrap_optimizer)(model)

@@ -119,6 +119,42 @@ class StateTest(Case):
         np.testing.assert_array_equal([got, want], -np.inf)
 
 
+class Centred(keras.Model):
+    """Its loss keeps the state, and a tensor that is read after it."""
+
+    def __init__(self, start, update):
+        super().__init__()
+        self.body, self.running = stack(), Running(start, update)
+        self.running.build((None, 2))
+
+    def call(self, x):
+        return self.body(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        self.error = ops.mean((y - self.running(y_pred)) ** 2)
+        return self.error
+
+    def compute_loss_and_updates(self, *args, **kwargs):
+        loss, updates = super().compute_loss_and_updates(*args, **kwargs)
+        return loss + 0 * self.error, updates
+
+
+class LossStateTest(Case):
+    def state(self, wrap, start, update, batches, run_eagerly):
+        keras.utils.set_random_seed(0)
+        model = wrap(Centred(start, update))
+        model.compile(keras.optimizers.SGD(0.0), run_eagerly=run_eagerly)
+        for x in batches:
+            model.train_on_batch(x, Y)
+            model.test_on_batch(x, Y)
+        return [model.running.state.numpy()]
+
+    @parameterized.product([dict(start=0.0, update=mean), dict(start=-np.inf, update=maximum)], run_eagerly=(0, 1))
+    def test_a_batch_that_overflows_is_left_out(self, start, update, run_eagerly):
+        got = self.state(WRAPS[0], start, update, [1e9 * ROWS, ROWS, 1e9 * ROWS, -ROWS], run_eagerly)
+        self.assert_moves_alike(got, self.state(WRAPS[1], start, update, [ROWS, -ROWS], run_eagerly), 2e-3)
+
+
 class Keeping(keras.Layer):
     def call(self, x):
         earlier = getattr(self, "parts", {}).get("all")
