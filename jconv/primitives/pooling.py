@@ -50,7 +50,7 @@ def tap_of(x: jax.Array, i: int, axis: Axis, tap: int, is_padded: bool = True) -
         return lax.slice_in_dim(x, start, rows[-1] + 1, axis.stride, i)
     indices = start + axis.stride * jnp.arange(len(rows), dtype=jnp.int32)
     is_inside = jnp.expand_dims((indices >= 0) & (indices < n), range(1, x.ndim - i))
-    nearest = jnp.take(x, indices, axis=i, mode="clip")
+    nearest = jnp.take(x, indices.clip(0, n - 1), axis=i, mode="clip")  # `checkify` ignores the mode.
     return jnp.where(is_inside, nearest, -np.inf) if is_padded else nearest
 
 
