@@ -1,6 +1,6 @@
 """The optimiser skips a step that overflows, but its NaN would stay for good in the state that the model wrote."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from jconv.ir import calls
+from jconv.ir import calls, keras_state
 from jconv.ir.program import Program, Value
 
 # An infinity that is meant to go into one of these, as a mask's does into a softmax, is not meant to come out.
@@ -17,40 +17,46 @@ _ENDING = {"exp", "exp2", "expm1", "logistic", "tanh", "erf", "dot_general", "co
 Guard = Callable[[Any], Any] | None  # Which elements of a variable's new value are taken. Without one, all are.
 
 
-def guards(model: Any, old: Sequence[Any], new: Sequence[Any], trace: Callable[[], Any]) -> list[Guard]:
-    """One for each non-trainable variable. `trace` gives a jaxpr of the call that made `new` of `old`."""
+def guards(model: Any, new: list[Any], again: Callable[[], list[Any]]) -> list[Guard]:
+    """One for each non-trainable variable. It runs in the trace of the call that gave `new`, which `again` repeats."""
     variables = model.non_trainable_variables
-    written = [jnp.issubdtype(after.dtype, jnp.floating) and after is not before for before, after in zip(old, new)]
+    written = [
+        jnp.issubdtype(value.dtype, jnp.floating) and value is not keras_state.value_in_scope(variable)
+        for variable, value in zip(variables, new)
+    ]
     norms = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization))
     statistics = {id(variable) for norm in norms for variable in norm.non_trainable_variables}
     meant = [False] * len(new)
     if any(is_written and id(variable) not in statistics for variable, is_written in zip(variables, written)):
-        meant = _written_infinities(Program.from_jaxpr(trace()))
+        meant = _written_infinities(Program.from_jaxpr(jax.make_jaxpr(again)()))
     return [(_is_number if may else jnp.isfinite) if is_written else None for is_written, may in zip(written, meant)]
 
 
-def guarded(guards: Sequence[Guard], old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-    return [
-        jnp.where(guard(after), after, before) if guard else after for guard, before, after in zip(guards, old, new)
-    ]
+def guarded_compute_loss(
+    model: Any,
+    trainable_variables: Any,
+    non_trainable_variables: Any,
+    metrics_variables: Any,
+    x: Any = None,
+    y: Any = None,
+    y_pred: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The model's `stateless_compute_loss`. It runs in float32, so an overflow shows in `y_pred` or in the loss.
 
-
-def guarded_compute_loss(model: Any, trainable: Any, others: Any, *args: Any, **kwargs: Any) -> Any:
-    """The model's `stateless_compute_loss`, which sees an overflow in the outputs that it is given."""
-    others = list(map(keras.ops.convert_to_tensor, others))
-    leaves, tree = jax.tree.flatten(((trainable, others, *args), kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if calls.is_array(leaf)}
-
-    def run(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return type(model).stateless_compute_loss(model, *args, **kwargs)
-
-    _, (_, new, _) = result = run(arrays)
-    found = guards(model, others, new, lambda: jax.make_jaxpr(lambda arrays: run(arrays)[1][1])(arrays))
-    if not any(found):
-        return result
-    loss, (trainable, new, metrics) = run(arrays)  # Any tensor that the model now keeps is of that other trace.
-    return loss, (trainable, guarded(found, others, new), metrics)
+    That code is not traced to see which infinities it means: it often has side effects, and may be run eagerly.
+    """
+    old = list(map(keras.ops.convert_to_tensor, non_trainable_variables))
+    loss, (trainable, new, metrics) = type(model).stateless_compute_loss(
+        model, trainable_variables, old, metrics_variables, x, y, y_pred, *args, **kwargs
+    )
+    for i, (before, after) in enumerate(zip(old, new)):
+        if after is not before and jnp.issubdtype(after.dtype, jnp.floating):
+            seen = filter(calls.is_array, jax.tree.leaves((y_pred, loss)))
+            is_clean = jnp.array([jnp.isfinite(array).all() for array in seen]).all()
+            new[i] = jnp.where(jnp.where(is_clean, _is_number(after), jnp.isfinite(after)), after, before)
+    return loss, (trainable, new, metrics)
 
 
 def _is_number(value: Any) -> Any:

@@ -85,8 +85,7 @@ class _StatelessCall:
             with jax.named_scope(layer.name):
                 results = run()
             tensors = attributes.take_tensors(layer)
-            old, trace = map(keras_state.value_in_scope, model[1]), jax.make_jaxpr(lambda: run()[1])
-            return results, tensors, overflows.guards(layer, list(old), results[1], trace) if is_float16 else None
+            return results, tensors, overflows.guards(layer, results[1], lambda: run()[1]) if is_float16 else None
 
         self._cast = casting.autocast(call, self.policy)
 
@@ -103,8 +102,9 @@ class _StatelessCall:
             (outputs, others, *losses), tensors, guards = self._cast(own, *args, **kwargs)
         attributes.put_tensors(self._model, tensors)  # As `compute_loss` may read them.
         self._settings = None if is_staged else attributes.Settings(self._model)
-        if guards:
-            others = overflows.guarded(guards, list(map(scope.get_current_value, own[1])), others)
+        for i, guard in enumerate(guards or ()):
+            if guard:
+                others[i] = jnp.where(guard(others[i]), others[i], scope.get_current_value(own[1][i]))
         return outputs, others, *losses
 
 

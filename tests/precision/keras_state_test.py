@@ -154,6 +154,32 @@ class LossStateTest(Case):
         got = self.state(WRAPS[0], start, update, [1e9 * ROWS, ROWS, 1e9 * ROWS, -ROWS], run_eagerly)
         self.assert_moves_alike(got, self.state(WRAPS[1], start, update, [ROWS, -ROWS], run_eagerly), 2e-3)
 
+    def test_it_may_be_reset_to_infinity(self):
+        update = lambda state, x: ops.where(state > 0, -np.inf, maximum(state, x))
+        got, want = (self.state(wrap, -np.inf, update, [ROWS], False) for wrap in WRAPS)
+        np.testing.assert_array_equal([got, want], -np.inf)
+
+    @parameterized.parameters(False, True)
+    def test_the_loss_runs_as_often_as_without_autocast(self, run_eagerly):
+        def calls(wrap):
+            seen = []
+            self.state(wrap, 0.0, lambda state, x: seen.append(x) or mean(state, x), [ROWS, -ROWS], run_eagerly)
+            return len(seen)
+
+        self.assertEqual(*map(calls, WRAPS))
+
+    def test_an_eager_loss_may_read_values(self):
+        update = lambda state, x: mean(state, x) if state[0] == 0 else state
+        self.assert_moves_alike(*(self.state(wrap, 0.0, update, [ROWS, -ROWS], True) for wrap in WRAPS), 2e-3)
+
+    def test_its_arguments_have_the_names_that_keras_gives_them(self):
+        model = precision.keras.autocast(Centred(0.0, mean))
+        model.compile("sgd")
+        names = "trainable_variables", "non_trainable_variables", "metrics_variables"
+        y_pred = model(ROWS)
+        loss, _ = model.stateless_compute_loss(**{name: getattr(model, name) for name in names}, y=Y, y_pred=y_pred)
+        np.testing.assert_allclose(loss, np.mean((Y - np.tanh(y_pred)) ** 2), rtol=1e-6)
+
 
 class Keeping(keras.Layer):
     def call(self, x):
