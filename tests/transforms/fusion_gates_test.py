@@ -100,6 +100,16 @@ class GatesTest(parameterized.TestCase):
             got = loss(jconv.accelerate(f))(arrays | dict(x=jax.device_put(arrays["x"], jax.P("data"))))
         self.assertLess(relative_error(got, want), 1e-3)
 
+    @parameterized.parameters(
+        lambda h: jnp.reshape(h.sum(1), (2, 1, 6, C), out_sharding=jax.P()).sum((1, 2)),
+        lambda h: jnp.reshape(h, (2, 5, 6, 1, C), out_sharding=jax.P()).sum((1, 2, 3)),
+    )
+    def test_a_squeeze_that_gathers_its_batch(self, squeeze):
+        f = lambda arrays: block(arrays, squeeze=lambda h: squeeze(h)[0] / 30)
+        with under_a_mesh(jax.sharding.AxisType.Explicit):
+            arrays = operands() | dict(x=jax.device_put(operands()["x"], jax.P("data")))
+            self.assertLess(relative_error(jax.jit(jconv.accelerate(f))(arrays), jax.jit(f)(arrays)), 1e-5)
+
     def test_under_shard_map(self):
         arrays, specs = operands(), dict.fromkeys("msb", jax.P()) | dict(x=jax.P("data"))
         loss = lambda f: jax.jit(jax.grad(lambda arrays: (f(arrays) ** 2).sum()))

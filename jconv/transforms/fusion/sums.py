@@ -61,7 +61,9 @@ def ending_at(graph: Graph, last: Op) -> Sum | None:
         else:
             break
         ops.append(op)
-        found = Sum(named, result, factor, ops[::-1]) if is_start else found
+        splits = {name: split for name, split in axes.split_names(named).items() if name in result.names}
+        if is_start and splits == axes.split_names(result):  # An op's `out_sharding` may move the data.
+            found = Sum(named, result, factor, ops[::-1])
     return found
 
 
