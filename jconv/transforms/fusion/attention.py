@@ -49,12 +49,13 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
     if first is None:
         return second and "its logits are not a product with only scales, biases and masks of -1e4 or less"
     scores, products, steps = first
-    last = [Term.of(graph, s.term) for s in steps[-1:] if s.kind == "mask" and s.keeps and s.fill == -math.inf]
-    if second is None or any(mask not in last for mask in second[2]):
+    if second is None:
         is_batched = scores.params["dimension_numbers"][1][0]
         return "its weights have another user, or a step such as dropout" if is_batched else None
-    mixing, weights, masks = second
-    if masks:
+    mixing, weights, zeroings = second
+    if zeroings:
+        if not (steps and all(_hides_the_same(graph, steps[-1], mask) for mask in zeroings)):
+            return "its weights are set to zero, as by dropout, other than where its last mask writes -inf"
         steps[-1] = steps[-1]._replace(empties=True)
     if not (factors := _factors(scores, products, keys)) or not (mixed := _mixed(mixing, weights, factors[1], keys)):
         return "its products do not pair queries, keys and values along one axis each"
@@ -114,6 +115,10 @@ def _next_product(graph: Graph, weights: Named, passed: list[Op]) -> tuple[Op, N
             break
         passed.append(op)
     return None
+
+
+def _hides_the_same(graph: Graph, step: Step, mask: Term) -> bool:
+    return step.kind == "mask" and step.keeps and step.fill == -math.inf and Term.of(graph, step.term) == mask
 
 
 def _factors(op: Op, result: Named, keys: Hashable) -> tuple[Named, Named] | None:
