@@ -284,17 +284,18 @@ class ByHandTest(parameterized.TestCase):
         self.assertAlmostEqual(report.leaves[1].error, 1 - 256 / 1024)
         self.assertEqual(report.scale, 2**15)
 
-    @parameterized.named_parameters(
-        sample([("a_cast", lambda dy: dy.astype("float16"), False), ("a_product", lambda dy: dy @ I, True)], 1)
-    )
-    def test_half_in_a_backward_rule_alone_is_blamed(self, in_half, has_pin):
+    @pytest.mark.every_jax
+    @parameterized.named_parameters(sample([("a_cast", lax.convert_element_type, "f2"), ("a_product", lax.dot, I)], 1))
+    def test_half_in_a_backward_rule_alone_is_blamed(self, op, operand):
+        """The op is on the line that calls the rule: JAX's versions differ in which of the two they record."""
+
         def f(w, x):
             h = jnp.sin(x @ w)
-            return rule(lambda _, dy: (1e13 * in_half(1e-13 * dy).astype(dy.dtype),))(h).sum()  # fault
+            return rule(lambda _, dy: (1e13 * op(1e-13 * dy, operand).astype(dy.dtype),))(h).sum()  # fault
 
         (fault,) = precision.verify(f, *tied()).faults
         found = fault.kind, fault.phase, fault.source, bool(fault.pin)
-        self.assertEqual(found, ("underflow", "backward", line_of(f), has_pin))
+        self.assertEqual(found, ("underflow", "backward", line_of(f), op is lax.dot))
 
     @pytest.mark.every_jax
     def test_lookups_pooling_loops_and_random_numbers_are_lifted(self):
