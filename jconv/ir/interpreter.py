@@ -48,7 +48,7 @@ class Interpreter:
         """Whether anything inside `op` may need rewriting. A rule of the user's is unseen until it is used."""
         return any(
             inner.name in self.rules
-            or (inner.name in call_primitives.WITH_RULES and not spellings.looks_like_relu(inner))
+            or (inner.name in call_primitives.WITH_RULES and not spellings.is_better_left(inner))
             for inner in op.walk()
         )
 

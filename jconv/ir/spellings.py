@@ -57,6 +57,17 @@ def looks_like_relu(op: Op) -> bool:
     return any(_origin(relu.ops[-1]) == _origin(op) for _, relu in _templates(op.outputs[0].aval.dtype)[op.name])
 
 
+def is_stock_softmax(op: Op) -> bool:
+    """Whether `op` is `jax.nn.softmax` under JAX's own derivative rule, which is the default from 0.12."""
+    is_custom = op.name == "custom_jvp_call" and op.bodies
+    return bool(is_custom) and compat.custom_jvp_origin(op.eqn) == _softmax_origin(compat.has_new_custom_jvp())
+
+
+def is_better_left(op: Op) -> bool:
+    """Whether `op` is a call of JAX's own that holds no weight or product, and that patterns know only as it is."""
+    return looks_like_relu(op) or is_stock_softmax(op)
+
+
 def scalar(value: Value, producers: Producers) -> float | None:
     """The number that fills `value`, if it is known."""
     dtypes = [value.aval.dtype]
@@ -88,6 +99,13 @@ def _traced_templates(dtype: np.dtype, _: bool) -> dict[str, list[tuple[str, Pro
                 if op.name == "custom_jvp_call":
                     _rule(op)  # Or it would be traced under the settings of its first match.
     return found
+
+
+@functools.cache
+def _softmax_origin(_: bool) -> tuple[Any, Any]:
+    with jax.softmax_custom_jvp(True):
+        program = Program.from_jaxpr(jax.make_jaxpr(jax.nn.softmax)(jax.ShapeDtypeStruct((2,), jnp.float32)))
+    return compat.custom_jvp_origin(program.ops[-1].eqn)
 
 
 def _match(template: Program, result: Value, producers: Producers) -> tuple[Value, frozenset[Op]] | None:

@@ -136,6 +136,24 @@ class AttentionTest(_TestCase):
         self.assertEqual(_count(fast, *args), 1, _reasons(fast, *args))
         self.assert_near(results(fast, *args), results(FORMS[name], *args), dtype)
 
+    @pytest.mark.every_jax
+    @parameterized.product(name=("Flax, with a bias and a mask", "Equinox", "jax.nn", "where="), has_rule=(False, True))
+    def test_with_and_without_jaxs_rule_for_the_softmax(self, name, has_rule):
+        self.enterContext(jax.softmax_custom_jvp(has_rule))
+        fast, args = precision.autocast(FORMS[name]), _operands()
+        self.assertEqual(_count(fast, *args), 1, _reasons(fast, *args))
+        self.assert_near(results(fast, *args), results(FORMS[name], *args))
+
+    @pytest.mark.every_jax
+    @parameterized.parameters(False, True)
+    def test_a_softmax_that_is_pinned_or_has_a_users_rule_is_left(self, has_rule):
+        self.enterContext(jax.softmax_custom_jvp(has_rule))
+        straight_through = jax.custom_jvp(lambda s: jax.nn.softmax(s))
+        straight_through.defjvps(lambda ds, weights, s: ds)
+        attend = lambda softmax: lambda a: softmax(a["q"][0, :, 0] @ a["k"][0, :, 0].T) @ a["v"][0, :, 0]
+        forms = jax.nn.softmax, straight_through, precision.full_precision(jax.nn.softmax)
+        self.assertEqual([_count(precision.autocast(attend(form)), _operands()[0]) for form in forms], [1, 0, 0])
+
     @parameterized.parameters("Flax, with a bias and a mask", "jax.nn, causal and masked")
     def test_a_model_cast_by_hand(self, name):
         f = lambda a, mask: FORMS[name](jax.tree.map(lambda x: x.astype(jnp.bfloat16), a), mask)
@@ -251,6 +269,7 @@ class AttentionTest(_TestCase):
         grad = lambda f: jax.grad(lambda a, mask: (f(a, mask) ** 2).sum())(*_operands())
         self.assert_near(grad(precision.autocast(_plain)), grad(_plain))
 
+    @pytest.mark.every_jax
     def test_export_to_lax_and_a_second_autocast(self):
         fast, args = precision.autocast(_flax), _operands()
         exported = jax.export.export(jax.jit(fast), platforms=["cpu", "cuda"])(*args)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jconv.ir import custom_rules
 from jconv.ir.interpreter import located
 from jconv.ir.program import Op, Program, Value, carries
-from jconv.ir.spellings import looks_like_relu
+from jconv.ir.spellings import is_better_left
 
 _ORDERS = 2  # Most rules call their own function, so there is no last one.
 
@@ -26,7 +26,7 @@ def trace_rules(program: Program, moving: Collection[Value], orders: int = _ORDE
         if op.name not in custom_rules.TRACERS:
             for body, taken in op.bodies:
                 trace_rules(body, [v for v, i in zip(body.inputs, taken) if i in operands or i in carries(op)], orders)
-        elif op.bodies and not looks_like_relu(op):
+        elif op.bodies and not is_better_left(op):
             _trace_rule(op, operands, orders)
 
 

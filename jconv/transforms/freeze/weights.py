@@ -16,7 +16,7 @@ import numpy as np
 
 from jconv.ir.interpreter import Interpreter
 from jconv.ir.program import Op, Program, Value
-from jconv.ir.spellings import looks_like_relu
+from jconv.ir.spellings import is_better_left
 from jconv.transforms.freeze.constants import ahead_of_time, is_concrete
 
 # These come and go with a mesh, and with weak types.
@@ -107,7 +107,7 @@ class _Rebuilder(Interpreter):
     changed: set[Value]
 
     def enters(self, op: Op) -> bool:
-        if looks_like_relu(op):  # It has no weights, and could no longer be recognised.
+        if is_better_left(op):
             return False
         reads = (read for body in op.bodies for read in _reads(body.program))
         return any(inner.rule for inner in op.walk()) or any(read.value in self.changed for read in reads)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jconv.algorithms import cudnn_attention
+from jconv.ir import spellings
 from jconv.ir.program import Op, Value
 from jconv.planning import options
 from jconv.primitives import attention, sharding
@@ -39,7 +40,14 @@ class _Roles(NamedTuple):
     keys: Hashable
 
 
-def _match(graph: Graph, div: Op) -> Rewrite | str | None:
+def _match(graph: Graph, root: Op) -> Rewrite | str | None:
+    """The root is a softmax's division, or the call that holds all of `jax.nn.softmax`."""
+    div, inside = root, list[Op]()
+    if root.name != "div":
+        if not spellings.is_stock_softmax(root):
+            return None
+        graph, inside = graph.opening(root)
+        div = next(op for op in inside if op.name == "div")
     weights = Named.of(div.outputs[0], range(div.outputs[0].aval.ndim))
     reader = softmax.Reader(graph, weights.long)
     if len(weights.long) < 2 or not (found := reader.softmax(div, weights)) or not (device := card.current()):
@@ -59,7 +67,7 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
         steps[-1] = steps[-1]._replace(empties=True)
     if not (factors := _factors(scores, products, keys)) or not (mixed := _mixed(mixing, weights, factors[1], keys)):
         return "its products do not pair queries, keys and values along one axis each"
-    (q, k), (v, y), ops = factors, mixed, frozenset([*reader.ops, scores, mixing])
+    (q, k), (v, y), ops = factors, mixed, frozenset([*reader.ops, *inside, root, scores, mixing])
     if not all(map(graph.is_free, ops)):
         return "one of its ops is pinned"
     if not all(graph.only_feeds(value, ops) for op in ops - {mixing} for value in op.outputs):
@@ -95,8 +103,9 @@ def _match(graph: Graph, div: Op) -> Rewrite | str | None:
     inputs = list(dict.fromkeys(inputs))
     if any(graph.producers.get(value) in ops for value in inputs):
         return "it reads its logits or its weights twice"
-    fused = Fused(scores.eqn, inputs, scores.parent, outputs=[y.value], compute=compute, unrounded=ops - {mixing})
-    return Rewrite(fused, ops, [mixing])
+    replaced = ops.difference(inside)
+    fused = Fused(scores.eqn, inputs, scores.parent, outputs=[y.value], compute=compute, unrounded=replaced - {mixing})
+    return Rewrite(fused, replaced, [mixing])
 
 
 def _next_product(graph: Graph, weights: Named, passed: list[Op]) -> tuple[Op, Named, list[Term]] | None:
@@ -257,4 +266,4 @@ def _erasing(steps: Iterable[Step]) -> float:
     return -16 / max(float(jnp.finfo(step.dtype).eps) for step in steps)
 
 
-PATTERN = Pattern("attention", ("div",), _match)
+PATTERN = Pattern("attention", ("div", "custom_jvp_call"), _match)

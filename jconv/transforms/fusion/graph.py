@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -111,6 +112,22 @@ class Graph:
         early = self._early_readers(rewrite.op.outputs, position, rewrite.replaces)
         made = {value for op in (rewrite.op, *early) for value in op.outputs}
         return made.isdisjoint(rewrite.op.inputs) and not any(op.eqn.effects for op in early)
+
+    def opening(self, call: Op) -> tuple[Graph, list[Op]]:
+        """A graph to match in, in which copies of the ops that `call` holds stand in its place, and those copies."""
+        body = call.bodies[0].program
+        outer = dict(zip([*body.inputs, *body.outputs], [*call.inputs, *call.outputs]))
+        outside = lambda values: [outer.get(value, value) for value in values]
+        ops = [dataclasses.replace(op, inputs=outside(op.inputs), outputs=outside(op.outputs)) for op in body.ops]
+        opened = copy.copy(self)
+        opened.producers = self.producers | {value: op for op in ops for value in op.outputs}
+        opened._order = self._order | dict.fromkeys(ops, self._order[call])
+        opened.users = self.users.copy()
+        for value in (value for op in ops for value in op.inputs):
+            opened.users[value] = [user for user in self.users.get(value, ()) if user is not call]
+        for op in ops:
+            opened._link(op)
+        return opened, ops
 
     def program(self) -> Program:
         """Without the ops that had users at first and have none now, such as the squares that moments summed."""
