@@ -284,8 +284,8 @@ class ByHandTest(parameterized.TestCase):
         self.assertAlmostEqual(report.leaves[1].error, 1 - 256 / 1024)
         self.assertEqual(report.scale, 2**15)
 
-    @pytest.mark.every_jax
     @parameterized.named_parameters(sample([("a_cast", lax.convert_element_type, "f2"), ("a_product", lax.dot, I)], 1))
+    @pytest.mark.every_jax
     def test_half_in_a_backward_rule_alone_is_blamed(self, op, operand):
         """The op is on the line that calls the rule: JAX's versions differ in which of the two they record."""
 

@@ -136,16 +136,16 @@ class AttentionTest(_TestCase):
         self.assertEqual(_count(fast, *args), 1, _reasons(fast, *args))
         self.assert_near(results(fast, *args), results(FORMS[name], *args), dtype)
 
-    @pytest.mark.every_jax
     @parameterized.product(name=("Flax, with a bias and a mask", "Equinox", "jax.nn", "where="), has_rule=(False, True))
+    @pytest.mark.every_jax
     def test_with_and_without_jaxs_rule_for_the_softmax(self, name, has_rule):
         self.enterContext(jax.softmax_custom_jvp(has_rule))
         fast, args = precision.autocast(FORMS[name]), _operands()
         self.assertEqual(_count(fast, *args), 1, _reasons(fast, *args))
         self.assert_near(results(fast, *args), results(FORMS[name], *args))
 
-    @pytest.mark.every_jax
     @parameterized.parameters(False, True)
+    @pytest.mark.every_jax
     def test_a_softmax_that_is_pinned_or_has_a_users_rule_is_left(self, has_rule):
         self.enterContext(jax.softmax_custom_jvp(has_rule))
         straight_through = jax.custom_jvp(lambda s: jax.nn.softmax(s))

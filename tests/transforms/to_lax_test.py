@@ -46,8 +46,8 @@ def network(**keywords):
 
 
 class OnnxTest(parameterized.TestCase):
-    @pytest.mark.every_jax
     @parameterized.parameters("2, ...", "batch, ...")
+    @pytest.mark.every_jax
     def test_a_frozen_network_gives_the_same_result_in_onnx_runtime(self, sizes):
         jax2onnx, onnxruntime, onnx = map(libraries.require, ("jax2onnx", "onnxruntime", "onnx"))
         f, x = network()
