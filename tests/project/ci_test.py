@@ -1,5 +1,6 @@
 """The lists that say what CI covers keep up with the code."""
 
+import ast
 import os
 from unittest import mock
 
@@ -29,6 +30,14 @@ class CoverageTest(parameterized.TestCase):
     def test_the_tests_that_are_marked_by_name_exist(self, name):
         path, _, test_class = name.partition("::")
         self.assertIn(f"class {test_class}", (ROOT / "tests" / path).read_text(encoding="utf-8"))
+
+    def test_no_mark_is_above_a_methods_parameters(self):
+        """There it reaches none of the cases, which CI then leaves out without a word."""
+        for path in (ROOT / "tests").rglob("*_test.py"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.FunctionDef):
+                    decorators = "".join(f"@{ast.unparse(each)}" for each in node.decorator_list)
+                    self.assertNotRegex(decorators, r"@pytest\.mark.*@parameterized", f"{path}:{node.lineno}")
 
 
 if __name__ == "__main__":
