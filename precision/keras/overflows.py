@@ -20,10 +20,7 @@ Guard = Callable[[Any], Any] | None  # Which elements of a variable's new value 
 def guards(model: Any, new: list[Any], again: Callable[[], list[Any]]) -> list[Guard]:
     """One for each non-trainable variable. It runs in the trace of the call that gave `new`, which `again` repeats."""
     variables = model.non_trainable_variables
-    written = [
-        jnp.issubdtype(value.dtype, jnp.floating) and value is not keras_state.value_in_scope(variable)
-        for variable, value in zip(variables, new)
-    ]
+    written = [_is_written(value, keras_state.value_in_scope(variable)) for variable, value in zip(variables, new)]
     norms = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization))
     statistics = {id(variable) for norm in norms for variable in norm.non_trainable_variables}
     meant = [False] * len(new)
@@ -51,12 +48,17 @@ def guarded_compute_loss(
     loss, (trainable, new, metrics) = type(model).stateless_compute_loss(
         model, trainable_variables, old, metrics_variables, x, y, y_pred, *args, **kwargs
     )
-    for i, (before, after) in enumerate(zip(old, new)):
-        if after is not before and jnp.issubdtype(after.dtype, jnp.floating):
-            seen = filter(calls.is_array, jax.tree.leaves((y_pred, loss)))
-            is_clean = jnp.array([jnp.isfinite(array).all() for array in seen]).all()
-            new[i] = jnp.where(jnp.where(is_clean, _is_number(after), jnp.isfinite(after)), after, before)
+    if written := [i for i, value in enumerate(new) if _is_written(value, old[i])]:
+        seen = filter(calls.is_array, jax.tree.leaves((y_pred, loss)))
+        is_clean = jnp.array([jnp.isfinite(array).all() for array in seen]).all()
+        for i in written:
+            new[i] = jnp.where(jnp.where(is_clean, _is_number(new[i]), jnp.isfinite(new[i])), new[i], old[i])
     return loss, (trainable, new, metrics)
+
+
+def _is_written(new: Any, old: Any) -> bool:
+    """Only floats count, since nothing else can hold an overflow."""
+    return new is not old and jnp.issubdtype(new.dtype, jnp.floating)
 
 
 def _is_number(value: Any) -> Any:
