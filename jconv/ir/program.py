@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -129,6 +129,12 @@ class Program:
 
     def producers(self) -> dict[Value, Op]:
         return {value: op for op in self.ops for value in op.outputs}
+
+    def substituted(self, new: Mapping[Value, Value]) -> Program:
+        """A copy whose ops read and write other values."""
+        swap = lambda values: [new.get(value, value) for value in values]
+        ops = [dataclasses.replace(op, inputs=swap(op.inputs), outputs=swap(op.outputs)) for op in self.ops]
+        return Program(swap(self.inputs), ops, swap(self.outputs))
 
     def walk(self) -> Iterator[Op]:
         """Every op in order, those inside control flow included, but not those of kernels or derivative rules."""

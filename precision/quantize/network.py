@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jconv.ir import call_primitives
 from jconv.ir.calls import Call
 from jconv.ir.program import Op, Program, Value
-from jconv.transforms.freeze.constants import Constants, substituted
+from jconv.transforms.freeze.constants import Constants
 from jconv.transforms.freeze.flatten import Flattener
 from jconv.transforms.fusion import steps
 from jconv.transforms.fusion.graph import Dtypes, Fused, Graph
@@ -33,7 +33,7 @@ class Network:
         # As constants, they would be compiled into each program that measures the model.
         lifted = {value: Value(value.aval) for value in read if value.constant is not None and value.aval.size > 1}
         self.closed_over = [value.constant for value in lifted]
-        self.program = substituted(Program([*program.inputs, *lifted], program.ops, program.outputs), lifted)
+        self.program = Program([*program.inputs, *lifted], program.ops, program.outputs).substituted(lifted)
         self.graph, self.paths = Graph(self.program, Dtypes()), [leaf.path for leaf in call.leaves()]
         self.batch = [value for value, leaf in zip(program.inputs, call.leaves()) if leaf.position == 0]
         fixed = dict.fromkeys(value for value in self.program.inputs if value not in self.batch)

@@ -15,7 +15,6 @@ import numpy as np
 import jconv
 from jconv.ir import calls, source, tracing
 from jconv.ir.program import Op, Program, Value
-from jconv.transforms.freeze.constants import substituted
 from jconv.transforms.products import factors
 from precision.cast.autocast import autocast
 from precision.cast.painting import paint
@@ -165,7 +164,7 @@ def _traced(f: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[tuple[N
 def _without_int8(network: Network, args: Sequence[Any], policy: Policy) -> tuple[list[np.dtype], dict[int, str]]:
     """Each product's dtype under `autocast`, and why that holds some in float32. int8 must leave those alone too."""
     known = {v: Value(v.aval, arg) for v, arg in zip(network.program.inputs, args) if v not in network.batch}
-    program = substituted(network.program, known)
+    program = network.program.substituted(known)
     painting = paint(program, policy, Pins(program).kept(policy))
     choices = {op: painting.choices.get(twin) for op, twin in zip(network.program.walk(), program.walk())}
     dtypes, reasons = [], {}

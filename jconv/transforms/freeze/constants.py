@@ -39,7 +39,7 @@ class Constants:
         # An array that is closed over would be compiled in, and folded by XLA's slow evaluator.
         passed = [value for value in sources if value.aval.shape or value.constant is None]
         fresh = {value: Value(value.aval) for value in passed}
-        program = substituted(Program(passed, ops, list(values)), fresh)
+        program = Program(passed, ops, list(values)).substituted(fresh)
         return _run_once(lambda args: then(Interpreter().run(program, args)), [self._given[v] for v in passed])
 
 
@@ -54,7 +54,7 @@ class ConstantReader(Interpreter):
             bodies = []
             for program, operands in op.bodies:
                 known = {v: Value(v.aval, args[i]) for v, i in zip(program.inputs, operands) if is_concrete(args[i])}
-                bodies.append(Body(substituted(program, known), operands))
+                bodies.append(Body(program.substituted(known), operands))
             op = dataclasses.replace(op, bodies=tuple(bodies))
         return super().apply(op, args)
 
@@ -64,7 +64,7 @@ class Precomputer(ConstantReader):
         constants = Constants.of_call(program, args)
         ops, made = constants.remainder()
         computed = {value: Value(value.aval, a) for value, a in zip(made, constants.compute(made) if made else ())}
-        return super().run(substituted(Program(program.inputs, ops, program.outputs), computed), args)
+        return super().run(Program(program.inputs, ops, program.outputs).substituted(computed), args)
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return super().apply(*_hoisted(op, args)) if op.name == "scan" else super().apply(op, args)
@@ -100,13 +100,6 @@ def needed(ops: Sequence[Op], results: Iterable[Value], known: Collection[Value]
             wanted.update(dict.fromkeys(op.inputs))
             kept.append(op)
     return kept[::-1], [value for value in wanted if value in known]
-
-
-def substituted(program: Program, new: Mapping[Value, Value]) -> Program:
-    """`program`, reading other values."""
-    swap = lambda values: [new.get(value, value) for value in values]
-    ops = [dataclasses.replace(op, inputs=swap(op.inputs)) for op in program.ops]
-    return Program(swap(program.inputs), ops, swap(program.outputs))
 
 
 def _split(program: Program, constant: Collection[Value]) -> tuple[list[Op], list[Value]]:

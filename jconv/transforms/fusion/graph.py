@@ -116,9 +116,7 @@ class Graph:
     def opening(self, call: Op) -> tuple[Graph, list[Op]]:
         """A graph to match in, in which copies of the ops that `call` holds stand in its place, and those copies."""
         body = call.bodies[0].program
-        outer = dict(zip([*body.inputs, *body.outputs], [*call.inputs, *call.outputs]))
-        outside = lambda values: [outer.get(value, value) for value in values]
-        ops = [dataclasses.replace(op, inputs=outside(op.inputs), outputs=outside(op.outputs)) for op in body.ops]
+        ops = body.substituted(dict(zip([*body.inputs, *body.outputs], [*call.inputs, *call.outputs]))).ops
         opened = copy.copy(self)
         opened.producers = self.producers | {value: op for op in ops for value in op.outputs}
         opened._order = self._order | dict.fromkeys(ops, self._order[call])
