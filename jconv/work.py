@@ -24,7 +24,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jconv import activations, formulas
+from jconv import activations, dither, formulas
 from jconv.layout import Layout, Role
 from jconv.rounding import round_operand
 from jconv.spec import ConvSpec, Pass
@@ -178,8 +178,12 @@ class Work:
         dy = arrays["dy"].astype(self.spec.sum_dtype)
         if "dsum" in arrays:
             y = arrays["y"].astype(dy.dtype)
-            dy += self.spread(arrays["dsum"], "y") + y * self.spread(2 * arrays["dsquares"], "y")
+            dy = self.dithered(dy) + (self.spread(arrays["dsum"], "y") + y * self.spread(2 * arrays["dsquares"], "y"))
         return self.times_slope(dy, arrays)
+
+    def dithered(self, dy: jax.Array) -> jax.Array:
+        """`dy`, in `spec.sum_dtype`, made ready for the moments' share."""
+        return dither.applied(dy, self.spec.layout.y[1], self.spec.compute_dtype)
 
     def times_slope(self, value: jax.Array, arrays: Arrays) -> jax.Array:
         """`value` times the slope of the activation."""

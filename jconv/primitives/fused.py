@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
+from jconv import dither
 from jconv.planning.options import Options
 from jconv.primitives import excitation, foresight, sharding
 from jconv.primitives.passes import COMPOSITES, convolve, jvp_of
@@ -117,8 +118,10 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
 
 
 def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
-    y, dy = (array.astype(work.spec.sum_dtype) for array in (y, dy))
-    return {"dsum": work.channel_sums(dy), "dsquares": 2 * work.channel_sums(y * dy)}
+    """And `dy` again. Transposed, this is `Work.dz`."""
+    y, wide = (array.astype(work.spec.sum_dtype) for array in (y, dy))
+    moments = {"dsum": work.channel_sums(wide), "dsquares": 2 * work.channel_sums(y * wide)}
+    return moments | {"dy": work.dithered(wide).astype(dy.dtype)}
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
@@ -144,7 +147,8 @@ def _squeezed_apart(work: Squeezing, options: Options, *operands: jax.Array) -> 
     arrays, layer = dict(zip(work.operands, operands)), work.layer
     own = [arrays[name] for name in layer.operands]
     (y,) = (fused_p.bind if layer.is_fused else _composition)(*own, work=layer, options=options)
-    return [y if name == "y" else excitation.pooled(work, options, y, arrays) for name in work.results]
+    y, squeezed = dither.forked(work.spec.layout.y[1], y)
+    return [y if name == "y" else excitation.pooled(work, options, squeezed, arrays) for name in work.results]
 
 
 def _tangents(work: Work, options: Options, arrays: Named, moving: dict[str, Any], out: Named) -> dict[str, Any]:

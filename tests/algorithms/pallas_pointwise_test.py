@@ -235,6 +235,22 @@ class ResultsTest(ProductTestCase):
         self.assert_close(grads["w"], testing.conv_filter_grad(x, wide * gains, w.shape), rtol=RTOL[case.dtype])
         self.assert_close(grads["gain"], (testing.conv(x, w) * wide).sum((0, 1)))
 
+    @parameterized.parameters(sample(["xw", "x", "w"], 3 * ON_GPU or 1))
+    def test_a_correction_below_the_last_digit_of_dy_reaches_the_gradients(self, names):
+        """With ones for `x` and the identity for `w`, each gradient sums to a multiple of the corrected `dy`'s sum."""
+        jax.clear_caches()
+        case, correction = layer((4, 64, 64, 64) if ON_GPU else (1, 1, 1024, 64), 64, "bfloat16"), 2**-12
+        arrays = {"x": jnp.ones(case.x, case.dtype), "w": jnp.eye(64, dtype=case.dtype)[None, None]}
+        moving, dy = {name: arrays[name] for name in names}, random(case.x, case.dtype, seed=2)
+        _, pull_back = jax.vjp(lambda moving: in_kernels(case, moments=True)(arrays | moving), moving)
+        (grads,), (uncorrected,) = (
+            pull_back({"y": dy, "sum": jnp.full(64, dsum), "squares": jnp.zeros(64)}) for dsum in (correction, 0.0)
+        )
+        self.assertEqual(set(self.taken), {True})
+        for name in names:
+            added = np.sum(np.asarray(grads[name], float) - np.asarray(uncorrected[name], float))
+            np.testing.assert_allclose(added, correction * dy.size * {"x": 1, "w": 64}[name], 0.1, err_msg=name)
+
     def test_what_the_steps_make_of_the_padding_reaches_no_result(self):
         """The input is centred to zero, and scaled so that a zero past its edge would overflow."""
         case = layer((1, 5, 8), 8)

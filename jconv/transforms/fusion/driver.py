@@ -11,6 +11,7 @@ from jconv.transforms.fusion import (
     attention,
     batch_norm,
     concatenation,
+    correction,
     epilogue,
     gated_unit,
     gates,
@@ -40,6 +41,7 @@ PATTERNS = (
     batch_norm.PATTERN,
     epilogue.PATTERN,
     squeeze.PATTERN,
+    correction.PATTERN,
     statistics.PATTERN,
     variance.PATTERN,
     concatenation.PATTERN,
@@ -60,5 +62,5 @@ def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
                 misses.note(pattern.name, found, op)
             elif found:
                 graph.apply(found)
-    norm.hand_on(graph)
+    graph.hand_on()
     return graph.program()

@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jconv import dither
 from jconv.ir.program import Op, Value
 from jconv.planning import options
 from jconv.primitives import sharding
@@ -32,6 +33,7 @@ class FusedSqueeze(Fused):
     total: sums.Sum = dataclasses.field(kw_only=True)
     run: list[Step] = dataclasses.field(kw_only=True)
     channels: Channels = dataclasses.field(kw_only=True)
+    can_hand_on: bool = dataclasses.field(default=True, kw_only=True)
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
@@ -72,14 +74,16 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         centre, scale, bias = affine.with_a_fixed_centre(affine.fold(run, arrays, shape[axis]))
         vectors = (lax.broadcast_to_rank(vector, len(shape)) for vector in (-centre, scale, bias))
+        own = jnp.asarray(arrays[x], dtype)
+        handed, own = dither.forked(axis, own) if total else (None, own)
         operands = sharding.varying_alike(
-            jnp.moveaxis(jnp.asarray(arrays[x], dtype), ends, (0, -1)),
+            jnp.moveaxis(own, ends, (0, -1)),
             *vectors,
             *(jnp.moveaxis(jnp.asarray(arrays[each], jnp.float32), ends, (0, -1)) for each in gate),
         )
         out = jnp.moveaxis((excited if gate else squeezed)(work, chosen, *operands), (0, -1), ends)
         stored = graph.dtypes.stored(result)
-        return [total.finish(out, stored) if total else out.astype(stored)]
+        return [total.finish(out, stored), handed] if total else [out.astype(stored)]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
     cast = graph.producers[h]  # `jnp.mean` widens a half array. Left in place, that would count as a reader.

@@ -180,7 +180,16 @@ def _origin(graph: Graph, value: Value, readers: frozenset[Op], channels: Channe
     maker = dense.maker(graph, value)
     if maker is not None and maker.name in OPAQUE:
         return value
-    return value if not shifts and (maker is None or not graph.only_feeds(value, readers)) else None
+    is_written = maker is None or not graph.only_feeds(value, readers) or _hands_on(maker, value)
+    return value if is_written and not shifts else None
+
+
+def _hands_on(op: Op, value: Value) -> bool:
+    """Whether `value` is an operand of `op` again, as `Graph.hand_on` leaves in a program that was fused before."""
+    if op.name != "custom_jvp_call":
+        return False
+    body = op.bodies[0].program
+    return len(op.outputs) > 1 and body.outputs[op.outputs.index(value)] in body.inputs
 
 
 PATTERN = Pattern("prologue", ROOTS, _match)

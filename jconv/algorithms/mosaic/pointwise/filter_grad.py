@@ -87,7 +87,7 @@ def pointwise_filter_grad(
             ring, shape = smem[side], (config.rows, PANEL)
             wanted = panels.rows_within(tiling.shape[0], config.rows, top(turn), shape)
             for i in range(ring.shape[1]):
-                cells = {n: panels.read(smem[n].at[slot, i]).astype(jnp.float32) for n in sources(work, side)}
+                cells = panels.widened(work, {n: panels.read(smem[n].at[slot, i]) for n in sources(work, side)})
                 steps = Steps(work, panels.spread(vectors[side], lefts[side] + i * PANEL, shape))
                 ring[slot, i] = steps.enter(cells, wanted).astype(ring.dtype)
 

@@ -14,7 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jconv import compat
+from jconv import compat, dither
+from jconv.algorithms.mosaic.steps import Cells
+from jconv.work import Work
 
 Ref = Any
 Index = Any
@@ -64,6 +66,15 @@ def rows_within(count: int, tile: int, top: Index, shape: tuple[int, int]) -> Ca
     if count % tile == 0:
         return lambda: None
     return lambda: plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=LAYOUT) < count - top
+
+
+def widened(work: Work, cells: Cells) -> Cells:
+    """Panels as `Steps.enter` takes them: in float32, and with `dy` dithered as in `Work.dz`."""
+    cells = {name: cell.astype(jnp.float32) for name, cell in cells.items()}
+    if "y" not in cells:
+        return cells
+    rows = plgpu.broadcasted_iota(jnp.int32, cells["y"].shape, 0, layout=LAYOUT)
+    return cells | {"dy": cells["dy"] * dither.factors(rows, work.spec.compute_dtype)}
 
 
 def padded(array: jax.Array, *shape: int) -> jax.Array:

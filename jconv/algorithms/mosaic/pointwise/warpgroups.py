@@ -172,7 +172,7 @@ class Consumer(Warpgroup):
         if self.tiling.images:
             cells["excitation"] = self.excitation(turn, left, first.shape)
         steps = Steps(self.tiling.work, panels.spread(self.gmem["before"], left, first.shape))
-        return steps.enter(jax.tree.map(lambda a: a.astype(jnp.float32), cells), lambda: None).astype(first.dtype)
+        return steps.enter(panels.widened(self.tiling.work, cells), lambda: None).astype(first.dtype)
 
     def excitation(self, turn: jax.Array, left: Index, shape: tuple[int, ...]) -> jax.Array:
         """Each row's, from that of its image."""

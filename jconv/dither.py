@@ -1,0 +1,46 @@
+"""Keeps a small share of a gradient from being rounded away.
+
+The gradient through a mean of `n` values is about `1 / sqrt(n)` of that through the values themselves. Where a kernel
+has written the latter in half, their sum mostly rounds back to it, although the small share is alike in all `n` values,
+and so weighs as much in a filter's gradient. Moved off half's grid first, a value is tipped to its neighbour as often
+as the share's size calls for.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+_WIDTH = 0.765  # In units of `eps`. With it a share survives at its own size, on average over mantissas.
+_LEVELS = 64  # The rows of a tensor-core instruction, so that a thread meets the same two factors in every tile.
+_STRIDE = 39  # The golden section of the levels, so that any few rows are balanced too.
+
+
+def factors(rows: jax.Array, half: DTypeLike) -> jax.Array:
+    """A float32 number near 1 for each index in `rows`."""
+    step = _WIDTH * float(jnp.finfo(half).eps) / _LEVELS
+    return ((rows * _STRIDE) & (_LEVELS - 1)).astype(jnp.float32) * step + (1 - step * (_LEVELS - 1) / 2)
+
+
+def applied(wide: jax.Array, axis: int, dtype: DTypeLike) -> jax.Array:
+    """`wide` holds values of `dtype`, and is dithered if that is half. A row is all the channels, along `axis`."""
+    if jnp.dtype(dtype).itemsize > 2:
+        return wide
+    shape = [1 if i == axis else extent for i, extent in enumerate(wide.shape)]
+    return wide * factors(lax.iota(jnp.int32, math.prod(shape)).reshape(shape), dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def forked(axis: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` twice. The first's gradient is dithered before the second's, the small one, is added."""
+    return x, x
+
+
+@forked.defjvp
+def _forked_jvp(axis: int, primals: Any, tangents: Any) -> Any:
+    (x,), wide = primals, tangents[0].astype(jnp.promote_types(tangents[0].dtype, jnp.float32))
+    return (x, x), (applied(wide, axis, x.dtype).astype(x.dtype), wide.astype(x.dtype))
