@@ -6,7 +6,6 @@ and so weighs as much in a filter's gradient. Moved off half's grid first, a val
 as the share's size calls for.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -15,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-_WIDTH = 0.765  # In units of `eps`. With it a share survives at its own size, on average over mantissas.
+# In units of `eps`. Narrower, and values with small mantissas are never tipped; wider, and they are tipped too often.
+# It is the width at which a share that is added to normal random values, and rounded, moves their mean by its own size.
+_WIDTH = 0.765
 _LEVELS = 64  # The rows of a tensor-core instruction, so that a thread meets the same two factors in every tile.
 _STRIDE = 39  # The golden section of the levels, so that any few rows are balanced too.
 
@@ -34,13 +35,19 @@ def applied(wide: jax.Array, axis: int, dtype: DTypeLike) -> jax.Array:
     return wide * factors(lax.iota(jnp.int32, math.prod(shape)).reshape(shape), dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def forked(axis: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` twice. The first's gradient is dithered before the second's, the small one, is added."""
+@jax.custom_jvp
+def forked(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` twice. In half, the first's gradient is dithered before the second's, the small one, is added."""
     return x, x
 
 
 @forked.defjvp
-def _forked_jvp(axis: int, primals: Any, tangents: Any) -> Any:
-    (x,), wide = primals, tangents[0].astype(jnp.promote_types(tangents[0].dtype, jnp.float32))
-    return (x, x), (applied(wide, axis, x.dtype).astype(x.dtype), wide.astype(x.dtype))
+def _forked_jvp(primals: Any, tangents: Any) -> Any:
+    (x,), (dx,) = primals, tangents
+    if x.dtype.itemsize > 2:
+        return (x, x), (dx, dx)
+    # Whichever axis has the channels, the sum of the indices runs through the levels within each.
+    along = lambda axis: [extent if i == axis else 1 for i, extent in enumerate(x.shape)]
+    diagonals = sum((lax.broadcasted_iota(jnp.int32, along(axis), axis) for axis in range(x.ndim)), jnp.int32(0))
+    wide = dx.astype(jnp.float32)
+    return (x, x), ((wide * factors(diagonals, x.dtype)).astype(x.dtype), wide.astype(x.dtype))

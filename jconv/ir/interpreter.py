@@ -30,7 +30,7 @@ class Interpreter:
         arrays = dict(zip(program.inputs, args))
 
         def read(value: Value) -> Any:
-            return arrays[value] if value.constant is None else value.constant
+            return arrays[value] if value.constant is None else arrays.get(value, value.constant)
 
         for op in program.ops:
             with located(op):

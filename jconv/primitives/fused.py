@@ -118,7 +118,7 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
 
 
 def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
-    """And `dy` again. Transposed, this is `Work.dz`."""
+    """Those of the two sums, and `dy` dithered. Transposed, this is `Work.dz`."""
     y, wide = (array.astype(work.spec.sum_dtype) for array in (y, dy))
     moments = {"dsum": work.channel_sums(wide), "dsquares": 2 * work.channel_sums(y * wide)}
     return moments | {"dy": work.dithered(wide).astype(dy.dtype)}
@@ -147,7 +147,7 @@ def _squeezed_apart(work: Squeezing, options: Options, *operands: jax.Array) -> 
     arrays, layer = dict(zip(work.operands, operands)), work.layer
     own = [arrays[name] for name in layer.operands]
     (y,) = (fused_p.bind if layer.is_fused else _composition)(*own, work=layer, options=options)
-    y, squeezed = dither.forked(work.spec.layout.y[1], y)
+    y, squeezed = dither.forked(y)
     return [y if name == "y" else excitation.pooled(work, options, squeezed, arrays) for name in work.results]
 
 

@@ -78,6 +78,7 @@ class Caster(Router):
         args = [self._operand(arrays, op, i) for i in range(len(op.inputs))]
         for value, result in zip(op.outputs, self.apply(op, args)):
             half = self._painting.is_half(value)
+            arrays.pop((value, not half), None)  # A fused op may make a value anew, for its gradient's sake.
             arrays[value, half] = _cast(result, self._half) if half else result
         if op.name == "convert_element_type" and op.inputs[0].aval.dtype == self._half and is_float32(op.outputs[0]):
             arrays[op.outputs[0], True] = args[0]

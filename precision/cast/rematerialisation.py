@@ -16,7 +16,9 @@ from jconv.ir.program import Op, Program
 from precision.cast.painting import Painting, is_float32
 from precision.policy import Policy
 
-_REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"])
+# A norm that they cut into stretches would round each one's gradient to half, and lose the statistics' small share.
+_SUMS_OVER_NAMED_AXES = frozenset(["psum", "psum_invariant"])
+_REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"]) | _SUMS_OVER_NAMED_AXES
 _NEVER_REPEATED = frozenset().union(
     ["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "reduce_window_sum", "approx_top_k", "sort", "top_k"],
     ["gather", "scatter", "scatter-add", "device_put", "name", "optimization_barrier", "relayout"],
@@ -35,9 +37,8 @@ def split(program: Program, painting: Painting) -> Iterator[tuple[list[Op], bool
     """Cuts `program` into runs of ops, and says of each whether it should be recomputed."""
 
     def is_cheap(op: Op) -> bool:
-        return not op.eqn.effects and all(
-            inner.name in _CHEAP or inner.name == "custom_jvp_call" for inner in op.walk()
-        )
+        is_listed = all(inner.name in _CHEAP or inner.name == "custom_jvp_call" for inner in op.walk())
+        return op.name in _SUMS_OVER_NAMED_AXES or (is_listed and not op.eqn.effects)
 
     def saves_float32(op: Op) -> bool:
         linear = op.name in ("add", "sub") or op.name in painting.policy.clear or op.bodies

@@ -1,5 +1,7 @@
 """Gradients through means of so many values that their share is below the last digit of the rest."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +11,25 @@ import jconv
 import precision
 from jconv import dither
 from jconv.testing import assert_close
-from tests.transforms.fusions import at_any_size, conv, fused, statistics
+from tests.transforms.fusions import at_any_size, conv, fused, statistics, under_a_mesh
 from tests.transforms.programs import normal
 
 IMAGES, DEPTHWISE = (32, 128, 128), (3, 3, 1, 8)
+BOUND = 0.08  # A share survives within a few percent, and here it is several times the whole gradient.
 
 
 def batch_norm(y):
     y, mean, squares = statistics(y)
     return (y - mean) * jax.lax.rsqrt(squares - mean**2 + 1e-5) * 0.75 + 1
+
+
+def over_an_axis(y, name):
+    mean = lambda array: jax.lax.pmean(array.mean(tuple(range(y.ndim - 1))), name)
+    centre = mean(y)
+    return (y - centre) / jnp.sqrt(mean((y - centre) * (y - centre)) + 1e-5) * 0.75 + 1
+
+
+as_in_equinox = jax.vmap(functools.partial(over_an_axis, name="batch"), axis_name="batch")
 
 
 def gated(h):
@@ -31,27 +43,68 @@ BLOCKS = {
     "two passes": ((1, 1, 8, 8), lambda x, y: jax.nn.silu(jax.nn.standardize(y, (0, 1, 2), algorithm="stable") * 0.75)),
     "after a sum": ((1, 1, 8, 8), lambda x, y: jax.nn.silu(batch_norm(x + y))),
     "after a join": ((1, 1, 4, 4), lambda x, y: jax.nn.silu(batch_norm(jnp.concatenate([x, y], -1)))),
+    "as in Equinox": ((1, 1, 4, 4), lambda x, y: jax.nn.silu(as_in_equinox(jnp.concatenate([x, y], -1)))),
     "gated": ((1, 1, 8, 8), lambda x, y: gated(jax.nn.silu(batch_norm(y)))),
 }
 
 
+def gradient(loss, *args):
+    """A CPU would otherwise skip roundings that a card makes."""
+    return jax.jit(jax.grad(loss), compiler_options={"xla_allow_excess_precision": False})(*args)
+
+
+def loss_and_args(name, after=DEPTHWISE):
+    shape, block = BLOCKS[name]
+    x = 2 + normal(1, *IMAGES, 8 if shape is DEPTHWISE else shape[2])
+
+    def loss(w, x, weights, precision=None):
+        return jnp.sum(conv(block(x, conv(x, w, precision)), normal(2, *after), precision) * weights)
+
+    return loss, (normal(0, *shape), x, normal(3, *IMAGES, 8))
+
+
 class CorrectionTest(parameterized.TestCase):
+    """The input has a mean. With the share lost, these filters' gradients in bfloat16 are off by 15% to 100%."""
+
+    def assert_keeps_the_share(self, fast, loss, args):
+        assert_close(gradient(fast, *args), gradient(functools.partial(loss, precision="highest"), *args), BOUND)
+
     @parameterized.parameters(*((name, "sm_90") for name in BLOCKS), ("widening", "sm_80"))
-    def test_an_inputs_mean_stays_out_of_the_filters_gradient(self, name, target):
-        """With the share lost, these are off by 15% to 99%."""
+    def test_before_a_kernel(self, name, target):
         self.enter_context(jconv.options(target=target))
         self.enter_context(at_any_size())
-        shape, block = BLOCKS[name]
-        x = 2 + normal(1, *IMAGES, 8 if shape is DEPTHWISE else shape[2])
-        args = normal(0, *shape), x, normal(2, *DEPTHWISE), normal(3, *IMAGES, 8)
-
-        def loss(w, x, after, weights, precision=None):
-            return jnp.sum(conv(block(x, conv(x, w, precision)), after, precision) * weights)
-
+        loss, args = loss_and_args(name)
         fast = precision.autocast(loss, dtype="bfloat16")
         self.assertNotEmpty(fused(fast, *args))
-        want = jax.jit(jax.grad(lambda *args: loss(*args, "highest")))(*args)
-        assert_close(jax.jit(jax.grad(fast))(*args), want, 0.05)
+        self.assert_keeps_the_share(fast, loss, args)
+
+    def test_statistics_over_vmaps_axis_without_kernels(self):
+        self.enter_context(jconv.options(target="portable"))
+        loss, args = loss_and_args("as in Equinox", after=(1, 1, 8, 8))
+        self.assert_keeps_the_share(precision.autocast(loss, dtype="bfloat16"), loss, args)
+
+    def test_statistics_over_devices_without_kernels(self):
+        self.enter_context(jconv.options(target="portable"))
+        self.enter_context(under_a_mesh(jax.sharding.AxisType.Auto))
+
+        @jax.shard_map(in_specs=(jax.P(), jax.P("data"), jax.P("data")), out_specs=jax.P())
+        def loss(w, x, weights):
+            h = jax.nn.silu(over_an_axis(conv(x, w, None), "data"))
+            return jax.lax.psum(jnp.sum(conv(h, normal(2, 1, 1, 8, 8), None) * weights), "data")
+
+        args = loss_and_args("gated")[1]
+        assert_close(gradient(precision.autocast(loss, dtype="bfloat16"), *args), gradient(loss, *args), BOUND)
+
+    def test_an_array_that_is_closed_over(self):
+        self.enter_context(jconv.options(target="sm_90"))
+
+        def loss(w, x, weights, precision=None):
+            dtype, wrap = ("float32", lambda f: f) if precision else ("bfloat16", jconv.accelerate)
+            y = conv(x.astype(dtype), w.astype(dtype), precision)
+            rest = lambda after: conv(jax.nn.silu(batch_norm(y.astype("float32"))).astype(dtype), after, precision)
+            return jnp.sum(wrap(rest)(normal(2, *DEPTHWISE).astype(dtype)) * weights)
+
+        self.assert_keeps_the_share(loss, loss, loss_and_args("gated")[1])
 
 
 class DitherTest(parameterized.TestCase):

@@ -55,6 +55,23 @@ class GatesTest(parameterized.TestCase):
         self.assertEqual(passes(jconv.accelerate(f), arrays), 2)
         self.assert_right(lambda f: jax.value_and_grad(lambda a: (f(a) ** 2).sum()), f, arrays)
 
+    @parameterized.parameters(C, 1)
+    def test_a_bias_between_the_layer_and_its_batch_norm(self, groups):
+        class Block(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                y = nn.Conv(C, (3, 3), feature_group_count=groups, bias_init=nn.initializers.normal(1))(x)
+                h = nn.silu(nn.BatchNorm(use_running_average=False)(y))
+                return nn.Conv(C, (3, 3))(h * nn.sigmoid(h.mean((1, 2), keepdims=True)))
+
+        x = normal(0, 2, 5, 6, C)
+        variables = Block().init(jax.random.key(0), x)
+        f = lambda x: Block().apply(variables, x, mutable=True)[0]
+        self.assertEqual(passes(precision.autocast(f), x), 2)
+        got, want = (jax.tree.leaves(results(each, x)) for each in (precision.autocast(f), f))
+        for a, b in zip(got, want, strict=True):
+            self.assertLess(relative_error(a, b), 3e-3)
+
     @parameterized.parameters(*MEANS)
     def test_other_spellings_of_the_mean(self, name):
         f = lambda arrays: block(arrays, squeeze=MEANS[name])

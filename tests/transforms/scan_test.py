@@ -52,11 +52,10 @@ class ScanTest(parameterized.TestCase):
         self.assertIn("_centred", str(jax.make_jaxpr(precision.autocast(f))(x)))
         assert_close(curvature(precision.autocast(f), x), curvature(f, x), 1e-2)
 
-    @parameterized.parameters(("_with_sums", lambda h: h), ("_sums_of_wide", jnp.sin))
-    def test_the_moments_of_a_1x1_layer(self, rule, activation):
+    def test_the_moments_of_a_1x1_layer(self):
         wide, depthwise, x = normal(1, 1, 1, C, 4 * C), normal(2, 3, 3, 1, 4 * C) / 3, normal(0, 2, 5, 6, C)
-        f = lambda x: conv(activation(in_one_pass(conv(x, wide))), depthwise)[..., :C]
-        self.assertIn(rule, str(jax.make_jaxpr(precision.autocast(f))(x)))
+        f = lambda x: conv(in_one_pass(conv(x, wide)), depthwise)[..., :C]
+        self.assertIn("_sums_of_wide", str(jax.make_jaxpr(precision.autocast(f))(x)))
         assert_close(curvature(precision.autocast(f), x), curvature(f, x), 1e-2)
 
     @parameterized.parameters(curvature, mixed_derivative)

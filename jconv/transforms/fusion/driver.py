@@ -41,7 +41,6 @@ PATTERNS = (
     batch_norm.PATTERN,
     epilogue.PATTERN,
     squeeze.PATTERN,
-    correction.PATTERN,
     statistics.PATTERN,
     variance.PATTERN,
     concatenation.PATTERN,
@@ -62,5 +61,5 @@ def fuse(program: Program, dtypes: Dtypes | None = None) -> Program:
                 misses.note(pattern.name, found, op)
             elif found:
                 graph.apply(found)
-    graph.hand_on()
-    return graph.program()
+    norm.hand_on(graph)
+    return correction.kept(graph.program(), graph.dtypes)

@@ -12,7 +12,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jconv import dither
 from jconv.ir.program import Op, Value
 from jconv.planning import options
 from jconv.primitives import sharding
@@ -21,7 +20,7 @@ from jconv.primitives.requests import why_no_kernel_for
 from jconv.squeezes import Squeeze
 from jconv.transforms.fusion import affine, card, dense, epilogue, steps, sums
 from jconv.transforms.fusion.graph import OPAQUE, Fused, Graph, Rewrite
-from jconv.transforms.fusion.layer import CONVOLUTIONS, Layer
+from jconv.transforms.fusion.layer import CONVOLUTIONS, ROOTS, Layer
 from jconv.transforms.fusion.pattern import Pattern
 from jconv.transforms.fusion.steps import Channels, Step
 
@@ -33,7 +32,6 @@ class FusedSqueeze(Fused):
     total: sums.Sum = dataclasses.field(kw_only=True)
     run: list[Step] = dataclasses.field(kw_only=True)
     channels: Channels = dataclasses.field(kw_only=True)
-    can_hand_on: bool = dataclasses.field(default=True, kw_only=True)
 
 
 def _match(graph: Graph, op: Op) -> Rewrite | str | None:
@@ -53,7 +51,7 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     if not run:
         return None
     x = graph.before_widening(run[0].source)
-    dtype, maker = graph.dtypes.stored(x), dense.maker(graph, steps.before_views(graph, x))
+    dtype, maker = graph.dtypes.stored(x), _writer(graph, steps.before_views(graph, x), Channels.of(shape, axis))
     if not any(step.kind == "scale" for step in run) and not _is_depthwise(graph, maker):
         return None  # A bias alone is a folded norm, and only a depthwise layer's kernel would gain by it here.
     if dtype.itemsize != 2 or (maker and maker.name not in OPAQUE):
@@ -74,16 +72,14 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     def compute(arrays: dict[Value, Any]) -> list[Any]:
         centre, scale, bias = affine.with_a_fixed_centre(affine.fold(run, arrays, shape[axis]))
         vectors = (lax.broadcast_to_rank(vector, len(shape)) for vector in (-centre, scale, bias))
-        own = jnp.asarray(arrays[x], dtype)
-        handed, own = dither.forked(axis, own) if total else (None, own)
         operands = sharding.varying_alike(
-            jnp.moveaxis(own, ends, (0, -1)),
+            jnp.moveaxis(jnp.asarray(arrays[x], dtype), ends, (0, -1)),
             *vectors,
             *(jnp.moveaxis(jnp.asarray(arrays[each], jnp.float32), ends, (0, -1)) for each in gate),
         )
         out = jnp.moveaxis((excited if gate else squeezed)(work, chosen, *operands), (0, -1), ends)
         stored = graph.dtypes.stored(result)
-        return [total.finish(out, stored), handed] if total else [out.astype(stored)]
+        return [total.finish(out, stored) if total else out.astype(stored)]
 
     inputs = list(dict.fromkeys([x, *steps.operands_of(run), *gate]))
     cast = graph.producers[h]  # `jnp.mean` widens a half array. Left in place, that would count as a reader.
@@ -91,6 +87,16 @@ def _match(graph: Graph, op: Op) -> Rewrite | str | None:
     ops = [cast, *ops] if owns_cast else ops
     kind = functools.partial(FusedSqueeze, total=total, run=run, channels=Channels.of(shape, axis)) if total else Fused
     return Rewrite(kind(op.eqn, inputs, op.parent, outputs=[result], compute=compute), ops, ops)
+
+
+def _writer(graph: Graph, x: Value, channels: Channels) -> Op | None:
+    """The op that writes `x`. A layer can add its own bias."""
+    last = next(iter(steps.into(graph, x, channels)), None)
+    if last and last.kind == "shift" and graph.only_feeds(last.source, last.ops):
+        layer = dense.maker(graph, steps.before_views(graph, last.source))
+        if layer and layer.name in ROOTS:
+            return layer
+    return dense.maker(graph, x)
 
 
 def _is_depthwise(graph: Graph, op: Op | None) -> bool:

@@ -33,14 +33,12 @@ class Fused(Op):
     """Stands for several ops, and has `eqn`'s source. Its results are in their stored dtypes.
 
     It takes operands in any dtype. An elementwise one has `eqn`'s name, so that other passes know it for cheap.
-    It holds the results of the `unrounded` ops in float32, whatever their dtypes. One that `can_hand_on` computes one
-    more result, its first input again: see `Graph.hand_on`.
+    It holds the results of the `unrounded` ops in float32, whatever their dtypes.
     """
 
     compute: Callable[[dict[Value, Any]], Sequence[Any]] = dataclasses.field(kw_only=True)
     is_elementwise: bool = dataclasses.field(default=False, kw_only=True)
     unrounded: Collection[Op] = dataclasses.field(default=(), kw_only=True)
-    can_hand_on: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -128,17 +126,6 @@ class Graph:
         for op in ops:
             opened._link(op)
         return opened, ops
-
-    def hand_on(self) -> None:
-        """Has each op that can give its input anew to the ops after it, so that it adds their gradient to its own.
-
-        That value then has two makers, so no pattern may follow.
-        """
-        for op in self.ops:
-            if isinstance(op, Fused) and op.can_hand_on:
-                x = op.inputs[0]
-                if x in self.returned or any(self._order[user] > self._order[op] for user in self.users[x]):
-                    op.outputs.append(x)
 
     def program(self) -> Program:
         """Without the ops that had users at first and have none now, such as the squares that moments summed."""

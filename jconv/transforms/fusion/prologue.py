@@ -185,7 +185,7 @@ def _origin(graph: Graph, value: Value, readers: frozenset[Op], channels: Channe
 
 
 def _hands_on(op: Op, value: Value) -> bool:
-    """Whether `value` is an operand of `op` again, as `Graph.hand_on` leaves in a program that was fused before."""
+    """Whether `value` is an operand of `op` again, as `correction` leaves in a program that was fused before."""
     if op.name != "custom_jvp_call":
         return False
     body = op.bodies[0].program

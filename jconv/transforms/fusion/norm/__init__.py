@@ -32,11 +32,24 @@ _HALF = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 
 @dataclasses.dataclass(eq=False)
 class FusedNorm(Fused):
-    """Its first input is `x`. `operands` have their channels last."""
+    """Its first input is `x`, which `hand_on` may make its second output. `operands` have their channels last."""
 
     norm: Norm = dataclasses.field(kw_only=True)
     operands: Callable[[dict[Value, Any]], dict[str, Any]] = dataclasses.field(kw_only=True)
+    can_hand_on: bool = dataclasses.field(kw_only=True)
     is_channels_last: bool = dataclasses.field(kw_only=True)
+
+
+def hand_on(graph: Graph) -> None:
+    """Has each norm give its input anew to the ops after it, so that its backward pass adds their gradient to its own.
+
+    That value then has two makers, so no pattern may follow.
+    """
+    for op in graph.ops:
+        if isinstance(op, FusedNorm) and op.can_hand_on:
+            x = op.inputs[0]
+            if x in graph.returned or any(graph.position(user) > graph.position(op) for user in graph.users[x]):
+                op.outputs.append(x)
 
 
 def may_start(op: Op) -> bool:
