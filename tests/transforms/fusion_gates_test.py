@@ -89,7 +89,8 @@ class GatesTest(parameterized.TestCase):
     def test_what_is_no_sum_over_each_image(self, squeeze):
         f = lambda arrays: block(arrays, squeeze=squeeze)
         self.assertEqual(passes(jconv.accelerate(f), operands()), 1)
-        self.assertLess(relative_error(jconv.accelerate(f)(operands()), f(operands())), 1e-5)
+        rounding = lambda f: jax.jit(f, compiler_options={"xla_allow_excess_precision": False})(operands())
+        self.assertLess(relative_error(rounding(jconv.accelerate(f)), rounding(f)), 1e-5)
 
     def test_other_derivatives_and_vmap(self):
         def every(f):
