@@ -7,7 +7,6 @@ as the share's size calls for.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,21 +32,3 @@ def applied(wide: jax.Array, axis: int, dtype: DTypeLike) -> jax.Array:
         return wide
     shape = [1 if i == axis else extent for i, extent in enumerate(wide.shape)]
     return wide * factors(lax.iota(jnp.int32, math.prod(shape)).reshape(shape), dtype)
-
-
-@jax.custom_jvp
-def forked(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` twice. In half, the first's gradient is dithered before the second's, the small one, is added."""
-    return x, x
-
-
-@forked.defjvp
-def _forked_jvp(primals: Any, tangents: Any) -> Any:
-    (x,), (dx,) = primals, tangents
-    if x.dtype.itemsize > 2:
-        return (x, x), (dx, dx)
-    # Whichever axis has the channels, the sum of the indices runs through the levels within each.
-    along = lambda axis: [extent if i == axis else 1 for i, extent in enumerate(x.shape)]
-    diagonals = sum((lax.broadcasted_iota(jnp.int32, along(axis), axis) for axis in range(x.ndim)), jnp.int32(0))
-    wide = dx.astype(jnp.float32)
-    return (x, x), ((wide * factors(diagonals, x.dtype)).astype(x.dtype), wide.astype(x.dtype))

@@ -178,12 +178,9 @@ class Work:
         dy = arrays["dy"].astype(self.spec.sum_dtype)
         if "dsum" in arrays:
             y = arrays["y"].astype(dy.dtype)
-            dy = self.dithered(dy) + (self.spread(arrays["dsum"], "y") + y * self.spread(2 * arrays["dsquares"], "y"))
+            dy = dither.applied(dy, self.spec.layout.y[1], self.spec.compute_dtype)
+            dy += self.spread(arrays["dsum"], "y") + y * self.spread(2 * arrays["dsquares"], "y")
         return self.times_slope(dy, arrays)
-
-    def dithered(self, dy: jax.Array) -> jax.Array:
-        """`dy`, in `spec.sum_dtype`, made ready for the moments' share."""
-        return dither.applied(dy, self.spec.layout.y[1], self.spec.compute_dtype)
 
     def times_slope(self, value: jax.Array, arrays: Arrays) -> jax.Array:
         """`value` times the slope of the activation."""

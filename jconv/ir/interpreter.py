@@ -30,6 +30,7 @@ class Interpreter:
         arrays = dict(zip(program.inputs, args))
 
         def read(value: Value) -> Any:
+            """A fused op may make a constant anew, to have a say in its gradient."""
             return arrays[value] if value.constant is None else arrays.get(value, value.constant)
 
         for op in program.ops:

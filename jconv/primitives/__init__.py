@@ -1,6 +1,7 @@
 """The primitives. Importing this package registers their rules."""
 
 from jconv.primitives import attention, autodiff, batching, lowering, norm, pooling  # noqa: F401
+from jconv.primitives.dithered import dithered_p
 from jconv.primitives.fused import (
     FUSED,
     convolve_fused,
@@ -32,6 +33,7 @@ __all__ = [
     "convolve",
     "convolve_fused",
     "convolve_quantized",
+    "dithered_p",
     "filter_grad_p",
     "forward_p",
     "forward_work",

@@ -31,6 +31,7 @@ def _products(by_image: Sequence[jax.Array], shared: Sequence[jax.Array]) -> Seq
     return jnp.unstack(jnp.stack(by_image) * jnp.stack(shared))
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)  # Or a loop would save the slopes.
 def _tangent_by_x(work: Squeeze, primals: Sequence[Any], dx: jax.Array) -> jax.Array:
     x, shift, scale, bias, *_ = primals
     return jax.jvp(lambda x: work.activated(x, shift, _anew(scale, _BY_X), bias), [x], [dx])[1]

@@ -16,9 +16,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jconv import dither
 from jconv.planning.options import Options
-from jconv.primitives import excitation, foresight, sharding
+from jconv.primitives import dithered, excitation, foresight, sharding
 from jconv.primitives.passes import COMPOSITES, convolve, jvp_of
 from jconv.spec import ConvSpec
 from jconv.squeezes import Squeezing
@@ -117,11 +116,12 @@ def _tangent(*operands: jax.Array, work: Work, options: Options) -> list[jax.Arr
     return [d[name] for name in work.results]
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)  # Or a loop would save `y` in float32.
 def _tangents_of_moments(work: Work, y: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
-    """Those of the two sums, and `dy` dithered. Transposed, this is `Work.dz`."""
+    """Those of the two sums, and `dy` again. Transposed, this is `Work.dz`."""
     y, wide = (array.astype(work.spec.sum_dtype) for array in (y, dy))
     moments = {"dsum": work.channel_sums(wide), "dsquares": 2 * work.channel_sums(y * wide)}
-    return moments | {"dy": work.dithered(wide).astype(dy.dtype)}
+    return moments | {"dy": dithered.narrowed(wide, dy.dtype)}
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, work: Work, options: Options) -> tuple[Any, Any]:
@@ -147,7 +147,7 @@ def _squeezed_apart(work: Squeezing, options: Options, *operands: jax.Array) -> 
     arrays, layer = dict(zip(work.operands, operands)), work.layer
     own = [arrays[name] for name in layer.operands]
     (y,) = (fused_p.bind if layer.is_fused else _composition)(*own, work=layer, options=options)
-    y, squeezed = dither.forked(y)
+    y, squeezed = dithered.forked(y)
     return [y if name == "y" else excitation.pooled(work, options, squeezed, arrays) for name in work.results]
 
 

@@ -107,6 +107,7 @@ class _Lax(Interpreter):
         **{primitive.name: functools.partial(_pass, name) for name, primitive in primitives.PRIMITIVES.items()},
         **{primitive.name: _composite for primitive in MEANINGS},
         primitives.prepared_p.name: lambda _, op, args: args[:1],
+        primitives.dithered_p.name: lambda _, op, args: args,
         "dot_general": _matrix_product,
         "reduce_window_max": _max_pool,
         "remat2": _inline,

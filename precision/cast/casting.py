@@ -57,7 +57,8 @@ class Caster(Router):
 
     def _run_recomputed(self, ops: Sequence[Op], arrays: dict[Held, Any], results: Sequence[Held]) -> None:
         made = {value for op in ops for value in op.outputs}
-        operands = [held for held in self._sources(ops) if held[0] not in made and held[0].constant is None]
+        is_given = lambda held: held[0].constant is None or held in arrays  # A constant may have been made anew.
+        operands = [held for held in self._sources(ops) if held[0] not in made and is_given(held)]
 
         def run(*args: Any) -> list[Any]:
             inner = dict(zip(operands, args))

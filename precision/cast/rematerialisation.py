@@ -16,7 +16,7 @@ from jconv.ir.program import Op, Program
 from precision.cast.painting import Painting, is_float32
 from precision.policy import Policy
 
-# A norm that they cut into stretches would round each one's gradient to half, and lose the statistics' small share.
+# These stay inside a stretch. Cut there, a norm would round each part's gradient, and lose the statistics' small share.
 _SUMS_OVER_NAMED_AXES = frozenset(["psum", "psum_invariant"])
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"]) | _SUMS_OVER_NAMED_AXES
 _NEVER_REPEATED = frozenset().union(

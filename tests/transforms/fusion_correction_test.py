@@ -5,11 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jconv
 import precision
 from jconv import dither
+from jconv.primitives import dithered
 from jconv.testing import assert_close
 from tests.transforms.fusions import at_any_size, conv, fused, statistics, under_a_mesh
 from tests.transforms.programs import normal
@@ -95,18 +97,26 @@ class CorrectionTest(parameterized.TestCase):
         args = loss_and_args("gated")[1]
         assert_close(gradient(precision.autocast(loss, dtype="bfloat16"), *args), gradient(loss, *args), BOUND)
 
-    def test_an_array_that_is_closed_over(self):
+    @parameterized.parameters(jconv.accelerate, functools.partial(precision.autocast, dtype="bfloat16"))
+    def test_an_array_that_is_closed_over(self, wrap):
         self.enter_context(jconv.options(target="sm_90"))
 
         def loss(w, x, weights, precision=None):
-            dtype, wrap = ("float32", lambda f: f) if precision else ("bfloat16", jconv.accelerate)
+            dtype = "float32" if precision else "bfloat16"
             y = conv(x.astype(dtype), w.astype(dtype), precision)
-            rest = lambda after: conv(jax.nn.silu(batch_norm(y.astype("float32"))).astype(dtype), after, precision)
-            return jnp.sum(wrap(rest)(normal(2, *DEPTHWISE).astype(dtype)) * weights)
+
+            def rest(after, x):
+                other = conv(x, after, precision).astype("float32")
+                h, beside = jax.nn.silu(batch_norm(y.astype("float32"))), jnp.exp(other / 9).mean()
+                return conv(h.astype(dtype), after, precision), beside
+
+            out, _ = (rest if precision else wrap(rest))(normal(2, *DEPTHWISE).astype(dtype), x.astype(dtype))
+            return jnp.sum(out * weights)
 
         self.assert_keeps_the_share(loss, loss, loss_and_args("gated")[1])
 
 
+@pytest.mark.every_jax
 class DitherTest(parameterized.TestCase):
     @parameterized.product(dtype=[jnp.float16, jnp.bfloat16], share=[1 / 64, 1 / 8, 1])
     def test_a_share_survives_at_its_own_size(self, dtype, share):
@@ -120,6 +130,17 @@ class DitherTest(parameterized.TestCase):
         factors = np.asarray(dither.factors(jnp.arange(64), dtype), float)
         np.testing.assert_array_less(abs(factors - 1), float(jnp.finfo(dtype).eps) / 2)
         np.testing.assert_allclose(factors.mean(), 1, 1e-7)
+
+    def test_a_fork_saves_nothing(self):
+        _, pull_back = jax.vjp(dithered.forked, jnp.ones((4, 5, 6), jnp.float16))
+        self.assertEmpty(jax.tree.leaves(pull_back))
+
+    def test_tangents_are_not_dithered(self):
+        x = jnp.asarray(normal(0, 3, 64, 64), jnp.bfloat16)
+        tangents = jax.vmap(lambda x: jax.jvp(dithered.forked, [x], [x])[1])
+        for f in jax.jit(tangents), jconv.to_lax(tangents):
+            np.testing.assert_array_equal(np.float32(f(x)), np.float32([x, x]))
+        self.assertNotIn("jconv", str(jax.make_jaxpr(jconv.to_lax(tangents))(x)))
 
     def test_float32_is_not_dithered(self):
         values = normal(0, 64, 2)

@@ -1,5 +1,7 @@
 """Squeeze and excitation gives what it did, and keeps no float32 copy of its activation."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import jconv
 import precision
 from benchmarks import models
 from tests import cases
-from tests.transforms.fusions import MEANS, C, results, under_a_mesh, walk
+from tests.transforms.fusions import MEANS, C, conv, results, statistics, under_a_mesh, walk
 from tests.transforms.programs import normal, relative_error
 
 
@@ -91,6 +93,16 @@ class GatesTest(parameterized.TestCase):
         self.assertEqual(passes(jconv.accelerate(f), operands()), 1)
         rounding = lambda f: jax.jit(f, compiler_options={"xla_allow_excess_precision": False})(operands())
         self.assertLess(relative_error(rounding(jconv.accelerate(f)), rounding(f)), 1e-5)
+
+    def test_a_backward_pass_of_its_own_is_given_no_float32_activation(self):
+        def f(arrays):
+            y, mean, squares = statistics(conv(arrays["x"], jnp.ones((3, 3, 1, C), "float16"), None).astype("float32"))
+            return block(arrays | dict(x=y, m=mean, s=squares)).astype("float16")
+
+        arrays = operands((32, 64, 64, C))
+        _, pull_back = jax.eval_shape(functools.partial(jax.vjp, jconv.accelerate(f)), arrays)
+        saved = {leaf.dtype.name for leaf in jax.tree.leaves(pull_back) if leaf.shape == arrays["x"].shape}
+        self.assertEqual(saved, {"float16"})
 
     def test_other_derivatives_and_vmap(self):
         def every(f):

@@ -6,8 +6,8 @@ other. No spelling of a statistic needs a case, but the value then has several m
 
 import jax.numpy as jnp
 
-from jconv import dither
 from jconv.ir.program import Op, Program, Value
+from jconv.primitives import dithered
 from jconv.transforms.fusion.graph import Dtypes, Fused
 
 
@@ -24,7 +24,8 @@ def kept(program: Program, dtypes: Dtypes) -> Program:
 
 
 def _is_smaller(value: Value, x: Value) -> bool:
-    return value.aval.ndim < x.aval.ndim or any(n == 1 != m for n, m in zip(value.aval.shape, x.aval.shape))
+    is_broadcast = any(own == 1 and whole != 1 for own, whole in zip(value.aval.shape, x.aval.shape))
+    return is_broadcast or value.aval.ndim < x.aval.ndim
 
 
 def _first_reader(ops: list[Op], x: Value, wanted: set[Value]) -> int | None:
@@ -40,7 +41,8 @@ def _first_reader(ops: list[Op], x: Value, wanted: set[Value]) -> int | None:
 
 
 def _forked(reader: Op, x: Value, spare: Value) -> tuple[Fused, Fused]:
-    fork = lambda arrays: dither.forked(jnp.asarray(arrays[x], spare.dtype))
+    """Between these two ops, `x` is the statistics' copy, and the reader's waits in `spare`."""
+    fork = lambda arrays: dithered.forked(jnp.asarray(arrays[x], spare.dtype))
     return (
         Fused(reader.eqn, [x], reader.parent, outputs=[spare, x], compute=fork),
         Fused(reader.eqn, [spare], reader.parent, outputs=[x], compute=lambda arrays: [arrays[spare]]),

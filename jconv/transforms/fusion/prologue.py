@@ -180,12 +180,12 @@ def _origin(graph: Graph, value: Value, readers: frozenset[Op], channels: Channe
     maker = dense.maker(graph, value)
     if maker is not None and maker.name in OPAQUE:
         return value
-    is_written = maker is None or not graph.only_feeds(value, readers) or _hands_on(maker, value)
+    is_written = maker is None or not graph.only_feeds(value, readers) or _is_a_fork(maker, value)
     return value if is_written and not shifts else None
 
 
-def _hands_on(op: Op, value: Value) -> bool:
-    """Whether `value` is an operand of `op` again, as `correction` leaves in a program that was fused before."""
+def _is_a_fork(op: Op, value: Value) -> bool:
+    """Whether `op` only copies its operand to `value`, as those do that `correction` left in an earlier pass."""
     if op.name != "custom_jvp_call":
         return False
     body = op.bodies[0].program
