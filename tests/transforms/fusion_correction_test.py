@@ -66,7 +66,7 @@ def loss_and_args(name, after=DEPTHWISE):
 
 
 class CorrectionTest(parameterized.TestCase):
-    """The input has a mean. With the share lost, these filters' gradients in bfloat16 are off by 15% to 100%."""
+    """The input has a mean. With the share lost, these filters' gradients in bfloat16 are off by 60% or more."""
 
     def assert_keeps_the_share(self, fast, loss, args):
         assert_close(gradient(fast, *args), gradient(functools.partial(loss, precision="highest"), *args), BOUND)
